@@ -1,0 +1,3 @@
+defaults:
+  - predict_schema
+  - _self_

@@ -1,0 +1,28 @@
+"""Bayesian learning to learn: one model for many small related tasks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ldr.errors import LDRError
+
+if TYPE_CHECKING:
+    from ldr.fitted.model import FittedModel, load
+    from ldr.training.datamodule import TaskDataModule
+    from ldr.training.module import LDRModule
+
+__version__ = "0.1.0"
+__all__ = ["FittedModel", "LDRError", "LDRModule", "TaskDataModule", "load"]
+
+# Imported on first use: Lightning takes seconds, and neither `--help` nor `load` needs it.
+_HOMES = {
+    "FittedModel": "ldr.fitted.model",
+    "load": "ldr.fitted.model",
+    "LDRModule": "ldr.training.module",
+    "TaskDataModule": "ldr.training.datamodule",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ldr' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

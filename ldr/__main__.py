@@ -1,0 +1,5 @@
+import sys
+
+from ldr.cli import main
+
+sys.exit(main())

@@ -1,0 +1,82 @@
+"""The `ldr` command. Nothing heavy is imported until a command needs it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ldr import __version__
+from ldr.cli.settings import COMMANDS
+from ldr.cli.usage import describe
+from ldr.errors import LDRError
+
+_OVERVIEW = """\
+Learn what many small related data sets share, and predict for each with calibrated uncertainty.
+
+  ldr train                                       a demo on synthetic tasks
+  ldr train data=table data.path=FILE out=RUN     columns: task, label, features, maybe split
+  ldr predict run=RUN data.path=FILE out=OUT.csv
+  ldr evaluate run=RUN data.path=FILE out=DIR
+
+`ldr COMMAND --help` lists a command's settings."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake gives status 2 and a message, with no traceback."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in COMMANDS:
+        parser = _parser("ldr", _OVERVIEW)
+        parser.add_argument("--version", action="version", version=f"ldr {__version__}")
+        parser.add_argument("command", choices=COMMANDS)
+        parser.parse_args(words[:1] or ["--help"])
+    command = words[0]
+    arguments = _command_parser(command).parse_intermixed_args(words[1:])
+    try:
+        _run(command, arguments)
+    except LDRError as error:
+        print(f"ldr {command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"ldr {command}: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(command: str, arguments: argparse.Namespace) -> None:
+    from ldr.cli import compose, terminal
+
+    jobs = compose.jobs(
+        command, arguments.settings, arguments.multirun, arguments.config_dir, arguments.config_name
+    )
+    if arguments.cfg:
+        print("---\n".join(compose.to_yaml(job.config) for job in jobs), end="")
+        return
+    # Spinning threads make many small operations twenty times slower on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    run = import_module(f"ldr.cli.{command}").run
+    with terminal.warnings_shown():
+        for number, job in enumerate(jobs):
+            if arguments.multirun:
+                terminal.say(f"\nJob {number + 1} of {len(jobs)}: {' '.join(job.overrides)}")
+            run(job.config)
+
+
+def _parser(program: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        program,
+        description=description,
+        epilog=epilog,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def _command_parser(command: str) -> argparse.ArgumentParser:
+    parser = _parser(f"ldr {command}", *describe(command))
+    add = parser.add_argument
+    add("settings", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, listed below")
+    add("-m", "--multirun", action="store_true", help="run every combination of KEY=A,B,...")
+    add("-cd", "--config-dir", metavar="DIR", help="also look for config groups here")
+    add("-cn", "--config-name", "--config", metavar="FILE", help="a YAML file of settings")
+    add("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the settings and stop")
+    return parser

@@ -1,0 +1,208 @@
+"""From the command line to checked configs, through Hydra's compose API.
+
+`hydra.main` is not used: it fails on Python 3.14, and claims an output folder of its own.
+"""
+
+import csv
+import itertools
+from dataclasses import Field, asdict
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ldr.cli.folders import fresh_folder
+from ldr.cli.settings import COMMANDS, GROUPS
+from ldr.cli.usage import keys
+from ldr.errors import LDRError, listing
+
+
+class Job(NamedTuple):
+    overrides: list[str]
+    config: Any
+
+
+def jobs(
+    command: str, overrides: list[str], multirun: bool, folder: str | None, name: str | None
+) -> list[Job]:
+    """Compose every job before the first one runs, so that a mistake costs no training."""
+    known = _known_keys(command)
+    try:
+        user = _read_user_config(folder, name)
+        choices = [_sweep(word, known) if multirun else [word] for word in overrides]
+        found = [
+            Job(list(words), _compose(command, list(words), known, folder, user))
+            for words in itertools.product(*choices)
+        ]
+    except (HydraException, OmegaConfBaseException) as error:
+        raise LDRError(_explain(error, command)) from error
+    if multirun:
+        root = found[0].config.out or fresh_folder(command)
+        for number, job in enumerate(found):
+            job.config.out = str(Path(root, str(number)))
+    return found
+
+
+def to_yaml(config: Any) -> str:
+    """Without `overwrite`, which must be asked for each time."""
+    settings = {key: value for key, value in asdict(config).items() if key != "overwrite"}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _known_keys(command: str) -> dict[str, Field[Any]]:
+    known = dict(keys(COMMANDS[command]))
+    for group, options in GROUPS.items() if command == "train" else ():
+        for schema, _ in options.values():
+            known |= dict(keys(schema, f"{group}."))
+    return known
+
+
+def _is_verbatim(key: str, known: dict[str, Field[Any]]) -> bool:
+    return key in known and known[key].metadata["verbatim"]
+
+
+def _is_list(entry: Field[Any]) -> bool:
+    return "list" in str(entry.type)
+
+
+def _sweep(word: str, known: dict[str, Field[Any]]) -> list[str]:
+    key, _, value = word.partition("=")
+    if _is_verbatim(key, known):
+        whole = key in ("out", "data.decimal") or value.startswith("[") or Path(value).exists()
+        return [word] if whole else [f"{key}={item}" for item in _split(value)]
+    parsed = OverridesParser.create().parse_override(word)
+    if not parsed.is_sweep_override():
+        return [word]
+    return [f"{key}={item}" for item in parsed.sweep_string_iterator()]
+
+
+def _split(text: str) -> list[str]:
+    quote = '"' if '"' in text or "'" not in text else "'"
+    items = next(csv.reader([text], quotechar=quote, skipinitialspace=True), [])
+    return [item.strip() for item in items]
+
+
+def _verbatim_value(text: str, entry: Field[Any]) -> str | list[str]:
+    if _is_list(entry):
+        return _split(text[1:-1] if text.startswith("[") and text.endswith("]") else text)
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""  # as Hydra would need
+    return text[1:-1] if quoted else text
+
+
+def _compose(
+    command: str,
+    words: list[str],
+    known: dict[str, Field[Any]],
+    folder: str | None,
+    user: DictConfig,
+) -> Any:
+    if bare := [word for word in words if "=" not in word]:
+        raise LDRError(
+            f"Settings have the form KEY=VALUE, as in data.path=FILE; got {listing(bare)}."
+        )
+    given = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}
+    for_hydra = []
+    if command == "train":
+        chosen = _implied_groups(given, user)
+        for_hydra = [f"{group}={option}" for group, option in chosen.items() if group not in given]
+        if (chosen | given).get("data") != "table":  # the teacher's data.features is a number
+            known = known | dict(keys(GROUPS["data"]["teacher"][0], "data."))
+    verbatim = {key: value for key, value in given.items() if _is_verbatim(key, known)}
+    for word in words:
+        key = word.partition("=")[0].lstrip("+")
+        if key in verbatim or (command != "train" and word == "data=table"):
+            continue
+        if key not in known and (command != "train" or key not in (*GROUPS, "experiment")):
+            raise LDRError(_unknown(key, command))
+        for_hydra.append(word.lstrip("+"))
+
+    _register(command, user, folder)
+    with initialize_config_module("ldr.configs", version_base="1.3"):
+        config = compose("_job", for_hydra)
+    for key, text in verbatim.items():
+        value = _verbatim_value(text, known[key])
+        OmegaConf.update(config, key, _escape(value), merge=False)
+    if missing := OmegaConf.missing_keys(config):
+        needed = " and ".join(f"{key}=..." for key in sorted(missing))
+        raise LDRError(f"Give {needed}. See `ldr {command} --help`.")
+    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(COMMANDS[command]), config))
+
+
+def _escape(value: str | list[str]) -> str | list[str]:
+    """Keep OmegaConf from reading an interpolation into a name."""
+    return (
+        [str(_escape(v)) for v in value] if isinstance(value, list) else value.replace("${", r"\${")
+    )
+
+
+def _implied_groups(given: dict[str, str], user: DictConfig) -> dict[str, str]:
+    """A saved config names its choices, and a path implies a table."""
+    nodes = {group: node for group in GROUPS if isinstance(node := user.get(group), DictConfig)}
+    chosen = {group: node.name for group, node in nodes.items() if "name" in node}
+    if "data.path" in given or "path" in nodes.get("data", ()):
+        chosen["data"] = "table"
+    return chosen
+
+
+def _read_user_config(folder: str | None, name: str | None) -> DictConfig:
+    """Read here and not by Hydra, for which a packaged file of the same name would win."""
+    if folder is not None and not Path(folder).expanduser().is_dir():
+        raise LDRError(f"--config-dir {folder} is not a folder.")
+    if name is None:
+        return DictConfig({})
+    path = Path(folder or ".").expanduser() / Path(name).expanduser()
+    path = path if path.is_file() or path.suffix in (".yaml", ".yml") else Path(f"{path}.yaml")
+    try:
+        config = OmegaConf.load(path)
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise LDRError(f"Cannot read the settings in {path}: {error}") from error
+    if not isinstance(config, DictConfig):
+        raise LDRError(f"{path} must map settings to values.")
+    return config
+
+
+def _register(command: str, user: DictConfig, folder: str | None) -> None:
+    store = ConfigStore.instance()
+    store.store(f"{command}_schema", COMMANDS[command])
+    for group, options in GROUPS.items():
+        for name, (schema, _) in options.items():
+            store.store(name, schema(name=name), group=f"schema/{group}", package=group)
+    store.store("_user", user)
+    search = [f"file://{Path(folder).expanduser().resolve()}"] if folder else []
+    store.store("_job", {"defaults": [command, "_user", "_self_"], "hydra": {"searchpath": search}})
+
+
+def _unknown(key: str, command: str) -> str:
+    candidates = [*_known_keys(command), *(GROUPS if command == "train" else ())]
+    close = [name for name in candidates if name != key and name.endswith(f".{key}")]
+    close = close or get_close_matches(key, [name for name in candidates if name != key], n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    return f"There is no setting {key}.{guess} See `ldr {command} --help`."
+
+
+def _explain(error: BaseException, command: str) -> str:
+    """Hydra's messages advise adding unknown keys with a plus, and list its search path."""
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"{group} must be one of {', '.join(error.options)}; got {name!r}."
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        first = str(error).strip().splitlines()[0]
+        return first.replace("Ambiguous value", "Add --multirun to run several values,")
+    key, first = cause.full_key, str(cause).splitlines()[0]
+    if not isinstance(cause, KeyError | AttributeError):
+        return f"{key}: {first}"
+    group = str(key).partition(".")[0]
+    for name, (schema, _) in GROUPS.get(group, {}).items():
+        if key in dict(keys(schema, f"{group}.")):
+            return f"{key} applies to {group}={name} only."
+    return _unknown(str(key), command)

@@ -1,0 +1,86 @@
+"""Where outputs go, without losing what is there."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from ldr.errors import LDRError
+from ldr.files import remove
+
+CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
+TEACHER = "teacher.parquet"
+_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, TEACHER, "model")
+_PREVIOUS = "previous-run"
+
+
+def fresh_folder(command: str) -> Path:
+    """The suffix separates commands that start within one second."""
+    return Path("runs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{command}_{secrets.token_hex(2)}")
+
+
+def output_path(out: str | None, command: str) -> Path:
+    return Path(out).expanduser() if out else fresh_folder(command)
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / "model" / "model.json").exists() or (folder / CHECKPOINT).exists()
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise LDRError(f"out={folder} is a file. Name a folder.")
+    taken = [name for name in _RUN if (folder / name).exists()]
+    if taken and not overwrite:
+        raise LDRError(
+            f"{folder} already holds a run ({', '.join(taken)}). "
+            "Choose another out, or add overwrite=true to replace it."
+        )
+    if taken and not (folder / EVENTS).exists() and not holds_run(folder):
+        raise LDRError(f"{folder} has a {taken[0]} that is not a run's. Choose another out.")
+
+
+@contextmanager
+def claimed(folder: Path, overwrite: bool, config: str) -> Iterator[None]:
+    """Hold `folder` for one run. A run that it replaces is set aside until this one succeeds."""
+    check_free(folder, overwrite)
+    previous = folder / _PREVIOUS
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if overwrite:
+            _set_aside(folder, previous)
+        with (folder / CONFIG).open("x", encoding="utf-8") as file:  # only one run can win this
+            file.write(config)
+        (folder / EVENTS).mkdir()
+    except OSError as error:
+        raise LDRError(f"Cannot write a run in {folder}: {error.strerror}.") from error
+    try:
+        yield
+    except BaseException:
+        if not holds_run(folder):  # nothing worth keeping was made, so undo the claim
+            _move_run(folder, None)
+            if previous.exists():
+                _move_run(previous, folder)
+                previous.rmdir()
+        raise
+    if overwrite:
+        remove(previous)
+
+
+def _set_aside(folder: Path, previous: Path) -> None:
+    """Of two earlier runs, keep the one that finished."""
+    if previous.exists() and not (folder / "model").exists():
+        _move_run(folder, None)
+        return
+    remove(previous)
+    previous.mkdir()
+    _move_run(folder, previous)
+
+
+def _move_run(source: Path, target: Path | None) -> None:
+    for entry in filter(Path.exists, (source / name for name in _RUN)):
+        if target is None:
+            remove(entry)
+        else:
+            entry.rename(target / entry.name)

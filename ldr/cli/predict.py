@@ -1,0 +1,61 @@
+"""`ldr predict`."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ldr.cli import terminal
+from ldr.cli.folders import output_path
+from ldr.cli.inputs import model_and_table
+from ldr.cli.settings import Predict
+from ldr.data.labels import BinaryLabel
+from ldr.errors import LDRError
+from ldr.files import replacing
+
+_COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
+
+
+def run(config: Predict) -> None:
+    out = output_path(config.out, "predict")
+    if out.is_dir() or not out.suffix:
+        out /= "predictions.csv"
+    if out.exists() and not config.overwrite and not _replaceable(out):
+        raise LDRError(
+            f"{out} exists and is not a file of predictions. "
+            "Choose another out, or add overwrite=true to replace it."
+        )
+    model, table = model_and_table(config.run, config.data)
+    with terminal.progress_bars() as bar:
+        predictions = model.predict_table(table, progress=bar("Predicting"))
+    with replacing(out) as draft:
+        if _is_parquet(out):
+            predictions.to_parquet(draft, index=False)
+        else:
+            packing = "gzip" if out.suffix == ".gz" else None
+            predictions.to_csv(draft, index=False, sep=_separator(out), compression=packing)
+
+    terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")
+    if isinstance(label := model.schema.label, BinaryLabel):
+        terminal.item("", f"Each is the probability that the label is {label.positive!r}.")
+    if new := int((~predictions["known_task"]).sum()):
+        terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def _separator(path: Path) -> str:
+    return "\t" if ".tsv" in path.suffixes else ","
+
+
+def _replaceable(path: Path) -> bool:
+    """Empty files and earlier predictions are; a user's table is not."""
+    try:
+        if path.stat().st_size == 0:
+            return path.is_file()
+        if _is_parquet(path):
+            return list(pd.read_parquet(path).columns) == _COLUMNS
+        return list(pd.read_csv(path, sep=_separator(path), nrows=0).columns) == _COLUMNS
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,186 @@
+"""The schema of every command: each key's type, default and line of help."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+REQUIRED: Any = "???"
+
+
+def key(default: Any, about: str, *, verbatim: bool = False) -> Any:
+    """A `verbatim` key holds paths or column names, and bypasses Hydra's override grammar."""
+    metadata = {"about": about, "verbatim": verbatim}
+    if isinstance(default, list):
+        return field(default_factory=list, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class Option:
+    """One choice within a config group."""
+
+    name: str = REQUIRED
+
+
+@dataclass
+class Data(Option):
+    batch_rows: int | None = key(None, "rows in a batch; by default from the data's size")
+    task_rows: int = key(4096, "the most rows of one task in a step")
+
+
+@dataclass
+class TeacherData(Data):
+    tasks: int = key(500, "how many tasks")
+    rows: int = key(32, "training rows in each task")
+    test_rows: int = key(32, "test rows in each task")
+    inputs: int = key(20, "the true LDR's inputs")
+    hidden: int = key(16, "its hidden units")
+    features: int = key(4, "its outputs")
+    gain: float = key(1.5, "its weights are N(0, gain^2 / fan-in)")
+    head_scale: float = key(1.0, "the s.d. of the true heads' weights, in Baxter's units")
+    deviation: float = key(0.0, "the s.d. of each task's LDR weights around the shared ones")
+
+
+@dataclass
+class TableData(Data):
+    path: str = key(REQUIRED, "a CSV or Parquet file", verbatim=True)
+    task: str = key("task", "the column of task ids", verbatim=True)
+    label: str = key("label", "the column to predict", verbatim=True)
+    split: str | None = key(None, "the column of train/val/test; `split` if present", verbatim=True)
+    features: list[str] | None = key(None, "[a,b]: use only these columns", verbatim=True)
+    ignore: list[str] = key([], "[a,b]: leave these columns out", verbatim=True)
+    categorical: list[str] = key([], "[a,b]: numbers here are category codes", verbatim=True)
+    positive: str | None = key(None, "which of two labels counts as 1", verbatim=True)
+    decimal: str | None = key(None, "the decimal mark, where that is in doubt", verbatim=True)
+
+
+@dataclass
+class Model(Option):
+    hidden: int | None = key(None, "the LDR's hidden units; by default from the data's size")
+    features: int | None = key(None, "the LDR's outputs; by default from the data's size")
+    direct_inputs: int = key(32, "the most inputs that the heads also see")
+    covariance: str = key("diagonal", "of the prior over heads: diagonal or full")
+    hyperprior: str = key("weak", "weak, or flat for maximum likelihood")
+    megabytes: float = key(250.0, "the saved model's budget, which limits the draws kept")
+
+
+@dataclass
+class Posterior(Option):
+    solver_steps: int = key(2, "solver steps on the heads in each training step")
+
+
+@dataclass
+class Point(Option):
+    learning_rate: float = key(0.05, "Adam's step, in prior standard deviations")
+    chains: int = key(1, "independent chains or restarts, averaged")
+
+
+@dataclass
+class Sampled(Point):
+    draws: int = key(32, "draws of the shared weights to keep")
+
+
+@dataclass
+class Soft(Option):
+    deviation: float | None = key(None, "sigma_Pi; by default it is learned")
+
+
+@dataclass
+class Trainer:
+    max_steps: int | None = key(None, "training steps; by default from the data's size")
+    accelerator: str = key("auto", "cpu, cuda, or auto for CUDA when present")
+    precision: str = key("32-true", "32-true, 64-true or bf16-mixed")
+    threads: int | None = key(None, "CPU threads; by default one, unless the steps are large")
+    checkpoint_seconds: float = key(60.0, "the time between checkpoints")
+
+
+@dataclass
+class Train:
+    """Learn the shared representation, the prior over heads, and every task's head.
+
+    ldr train                                      a demo on synthetic tasks
+    ldr train data=table data.path=FILE out=RUN
+    ldr train data=table data.path=FILE data.task=hospital data.label=died
+    ldr train --multirun seed=0,1,2 model=tables,baxter
+    """
+
+    out: str | None = key(None, "the run folder; by default a new one under runs/", verbatim=True)
+    overwrite: bool = key(False, "replace a run that is already in `out`")
+    seed: int = key(0, "fixes every random number")
+    likelihood: str = key("auto", "bernoulli, gaussian, or auto to choose by the labels")
+    data: Data = REQUIRED
+    model: Model = REQUIRED
+    posterior: Posterior = REQUIRED
+    hyperposterior: Point = REQUIRED
+    sharing: Option = REQUIRED
+    trainer: Trainer = field(default_factory=Trainer)
+
+
+@dataclass
+class NewRows:
+    path: str = key(REQUIRED, "a CSV or Parquet file", verbatim=True)
+    task: str | None = key(None, "the column of task ids; by default the run's", verbatim=True)
+    decimal: str | None = key(None, "the decimal mark, where that is in doubt", verbatim=True)
+
+
+@dataclass
+class LabelledRows(NewRows):
+    label: str | None = key(None, "the column of labels; by default the run's", verbatim=True)
+    split: str | None = key(None, "the split column; empty to score every row", verbatim=True)
+
+
+@dataclass
+class UsesRun:
+    run: str = key(REQUIRED, "the folder that `ldr train` wrote", verbatim=True)
+    overwrite: bool = key(False, "replace an output that this command did not write")
+
+
+@dataclass
+class Predict(UsesRun):
+    """Write a prediction, its uncertainty and a 90% interval for each row of a table.
+
+    ldr predict run=RUN data.path=FILE out=predictions.csv
+    """
+
+    out: str | None = key(None, "a .csv or .parquet file; by default under runs/", verbatim=True)
+    data: NewRows = field(default_factory=NewRows)
+
+
+@dataclass
+class Evaluate(UsesRun):
+    """Score a run on a table's test rows, or on all its labelled rows if it has no split.
+
+    ldr evaluate run=RUN data.path=FILE out=DIR
+    """
+
+    out: str | None = key(None, "a folder for the scores; by default under runs/", verbatim=True)
+    data: LabelledRows = field(default_factory=LabelledRows)
+
+
+COMMANDS: dict[str, type] = {"train": Train, "predict": Predict, "evaluate": Evaluate}
+
+# The schema behind each file of configs/<group>/, and what it is for. The default comes first.
+GROUPS: dict[str, dict[str, tuple[type, str]]] = {
+    "data": {
+        "teacher": (TeacherData, "Baxter's synthetic environment"),
+        "table": (TableData, "your own table; data.path implies it"),
+    },
+    "model": {
+        "tables": (Model, "heads see the LDR's features and the inputs"),
+        "baxter": (Model, "the paper's network: heads see the features alone"),
+        "linear": (Model, "no LDR: a linear mixed model"),
+    },
+    "posterior": {
+        "variational": (Posterior, "the Gaussian with the best ELBO"),
+        "laplace": (Posterior, "a Gaussian at each head's mode"),
+        "map": (Posterior, "predict from each head's mode"),
+    },
+    "hyperposterior": {
+        "sampled": (Sampled, "average over draws of the shared weights"),
+        "point": (Point, "optimise them"),
+    },
+    "sharing": {
+        "hard": (Option, "one LDR for all tasks"),
+        "soft": (Soft, "each task's LDR lies near the shared one"),
+        "none": (Option, "every task learns alone"),
+    },
+}

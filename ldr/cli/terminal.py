@@ -1,0 +1,85 @@
+"""What the commands print. Users' text is never read as markup."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_SCORES = {
+    "log_loss": "log loss",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "coverage_90": "90% interval covers",
+}
+
+
+def say(text: str) -> None:
+    """Control characters in a column's name must not drive the terminal."""
+    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True)
+
+
+def item(title: str, text: str) -> None:
+    say(f"{title:<10}{text}")
+
+
+def scores(overall: dict[str, Any]) -> None:
+    shown = [
+        f"{title} {overall[k]:.4g}" for k, title in _SCORES.items() if overall.get(k) is not None
+    ]
+    where = f"on {overall['rows']:,} rows of {overall['tasks']:,} tasks"
+    title = "In-sample" if overall["in_sample"] else overall["split"].capitalize()
+    item("Scores" if title == "All" else title, f"{', '.join(shown)}, {where}")
+    if overall["in_sample"]:
+        item("", "These rows were trained on. Add a split column for held-out scores.")
+    if overall["unknown_tasks"]:
+        item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
+    """Yield a maker of bars. A bar appears when first told its progress.
+
+    A log file gets a line for each quarter instead, if the work takes long enough to matter.
+    """
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description:<14}"), BarColumn(), TaskProgressColumn())
+    live = console.is_terminal
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not live
+    ) as bars:
+
+        def bar(title: str) -> Callable[[int, int], None]:
+            number = bars.add_task(title, visible=False, start=False)
+            task = bars.tasks[number]
+
+            def update(done: int, total: int) -> None:
+                new_quarter = 4 * done // total > 4 * task.completed // total
+                bars.start_task(number)
+                bars.update(number, completed=done, total=total, visible=True)
+                if not live and new_quarter and (task.elapsed or 0) > 3:
+                    print(f"{title}: {done / total:.0%}", file=sys.stderr, flush=True)
+
+            return update
+
+        yield bar
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, because a live progress bar replaces it.
+        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def warnings_shown() -> Iterator[None]:
+    logger, handler = logging.getLogger("ldr"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,48 @@
+"""The text of `--help`, made from the schema so that the two cannot part."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import MISSING, Field, fields, is_dataclass
+from typing import Any
+
+from ldr.cli.settings import COMMANDS, GROUPS, REQUIRED
+
+_COLUMN = 36
+
+
+def keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """The dotted keys of a schema, apart from those in config groups."""
+    for entry in fields(schema):
+        if is_dataclass(entry.default_factory):
+            yield from keys(entry.type, f"{prefix}{entry.name}.")  # type: ignore[arg-type]
+        elif entry.metadata:
+            yield prefix + entry.name, entry
+
+
+def describe(command: str) -> tuple[str, str]:
+    """What goes above the flags, and what goes below."""
+    schema = COMMANDS[command]
+    lines = ["settings, with their defaults:", *_key_lines(keys(schema), "  ")]
+    for group, options in GROUPS.items() if command == "train" else ():
+        each = [dict(keys(option, f"{group}.")) for option, _ in options.values()]
+        common = {k: f for k, f in each[0].items() if all(other.get(k) is f for other in each)}
+        lines.append("")
+        for number, (name, (_, about)) in enumerate(options.items()):
+            lines.append(_line(f"  {group}={name}", about + ("" if number else " (default)")))
+            own = ((k, f) for k, f in each[number].items() if k not in common)
+            lines += _key_lines(own, "    ")
+        lines += _key_lines(iter(common.items()), "  ")
+    return inspect.cleandoc(schema.__doc__ or "").replace("\nldr", "\n  ldr"), "\n".join(lines)
+
+
+def _key_lines(entries: Iterator[tuple[str, Field[Any]]], indent: str) -> list[str]:
+    lines = []
+    for name, entry in entries:
+        shown = "" if entry.default in (None, MISSING, REQUIRED) else str(entry.default).lower()
+        note = " (required)" if entry.default == REQUIRED else ""
+        lines.append(_line(f"{indent}{name}={shown}", entry.metadata["about"] + note))
+    return lines
+
+
+def _line(setting: str, about: str) -> str:
+    return f"{setting:<{_COLUMN}} {about}"

@@ -1,0 +1,1 @@
+"""From tables and synthetic environments to ragged tasks and batches."""

@@ -1,0 +1,193 @@
+"""How a column becomes inputs of unit scale. Each coding is fitted on training rows alone."""
+
+import os
+import re
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ldr.data.table import Table
+from ldr.errors import LDRError
+
+Array = NDArray[np.float64]
+X = lambda k, d: float(os.environ.get("X_" + k, d))
+
+MOST_LEVELS = 1024
+_LINEAR_RANGE = 5.0
+_KNOTS = 21
+_DATE = r"\d{4}-\d\d-\d\d([T ]\d.*)?|\d{1,2}[./-]\d{1,2}[./-](\d{4}|\d\d)|\d{4}/\d\d?/\d\d?"
+_DATE_FORMATS = (
+    "ISO8601",
+    *(f"{order}{year}" for year in ("%Y", "%y") for order in ("%d.%m.", "%d/%m/", "%m/%d/")),
+    *("%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"),
+)
+_ID_NAME = re.compile(r"(.*[ _.])?(id|index|row|rownames?)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """The standardised value; its normal score if it is skewed; a flag if it can be missing."""
+
+    name: str
+    centre: float
+    scale: float
+    knots: list[list[float]]
+    """Quantiles and their normal scores, as two lists; or nothing."""
+    missing: float
+    """The share of training rows without a value."""
+    date_format: str | None = None
+    """A date's value is its days since 1970."""
+
+    @property
+    def width(self) -> int:
+        return 1 + bool(self.knots) + bool(self.missing)
+
+    @classmethod
+    def fit(cls, name: str, values: Array, date_format: str | None = None) -> "Numeric":
+        present = values[~np.isnan(values)]
+        low, high = np.quantile(present, [0.1, 0.9], method="nearest")
+        reach = 5 * (high - low) or np.inf
+        tamed = present.clip(low - reach, high + reach)  # an outlier must not set the scale
+        centre, scale = tamed.mean(), tamed.std() or 1.0
+        distinct = np.unique(present)
+        if len(distinct) == 2:  # a rare flag would otherwise become a large input
+            scale = np.ptp(distinct) / 2
+        standard = (tamed - centre) / scale
+        skewed = len(distinct) > 5 and (
+            abs(np.mean(standard**3)) > X("SKEW", 1) or np.mean(standard**4) > 6
+        )
+        knots = _normal_scores(present) if skewed else []
+        missing = 1 - len(present) / len(values)
+        return cls(name, float(centre), float(scale), knots, missing, date_format)
+
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> int:
+        if self.date_format:
+            values = _days(table, column, self.date_format)
+        else:
+            values = table.finite_numbers(column, "is not a number, as it was in training.")
+        standard = (values - self.centre) / self.scale
+        excess = np.maximum(np.abs(standard) - _LINEAR_RANGE, 0)
+        inputs = [
+            standard.clip(-_LINEAR_RANGE, _LINEAR_RANGE) + np.sign(standard) * np.log1p(excess)
+        ]
+        if self.knots:
+            inputs.append(np.interp(values, self.knots[0], self.knots[1]))
+        if self.missing:
+            inputs.append(2 * (np.isnan(values) - self.missing))
+        out[:] = np.nan_to_num(np.column_stack(inputs))
+        return 0
+
+
+@dataclass(frozen=True)
+class Category:
+    """Centred indicators. A level that was not kept is all zeros: the average of the others."""
+
+    name: str
+    levels: list[str]
+    shares: list[float]
+
+    @property
+    def width(self) -> int:
+        return 1 if self._binary else len(self.levels)
+
+    @property
+    def _binary(self) -> bool:
+        return len(self.levels) == 2
+
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> int:
+        """Fill `out`, and count the rows whose level is unknown."""
+        codes = pd.Index(self.levels).get_indexer(pd.Index(table.words(column)))
+        gain = 2 if self._binary else np.sqrt(2)
+        out[:] = -gain * np.array(self.shares[: self.width])
+        out[codes < 0] = 0
+        rows = np.flatnonzero((codes >= 0) & (codes < self.width))
+        out[rows, codes[rows]] += gain
+        return int((codes < 0).sum())
+
+
+Feature = Numeric | Category
+
+
+def fit_feature(table: Table, column: str, categorical: bool) -> Feature | str:
+    """The column's coding, or the reason for leaving it out."""
+    if categorical:
+        return _fit_category(table, column, insist=True)
+    values, stray = table.numbers(column)
+    present = values[~np.isnan(values)]
+    if stray.any() and not _mostly_numbers(present, int(stray.sum())):
+        date_format = _date_format(table, column)
+        if date_format is None:
+            return _fit_category(table, column, insist=False)
+        values = _days(table, column, date_format)
+    else:
+        date_format = None
+        values = table.finite_numbers(
+            column,
+            "is not a number, unlike the rest of the column. Correct it, leave it empty, "
+            "or list the column in data.categorical.",
+        )
+    distinct = len(pd.unique(values))
+    if distinct < 2:
+        return "empty" if np.isnan(values).all() else "constant"
+    if _ID_NAME.fullmatch(column) and distinct == len(values) and (values % 1 == 0).all():
+        return "an identifier"
+    return Numeric.fit(column, values, date_format)
+
+
+def _mostly_numbers(numbers: Array, words: int) -> bool:
+    """Whether the words are slips, and not levels such as the 3+ in 1, 2, 3+."""
+    if words >= len(numbers):
+        return False
+    return words == 1 or words < 0.01 * len(numbers) or len(np.unique(numbers)) > 20
+
+
+def _fit_category(table: Table, column: str, insist: bool) -> Category | str:
+    counts = table.words(column).value_counts().sort_index()
+    filled = counts.drop("", errors="ignore")
+    if len(counts) < 2:
+        return "constant"
+    if not insist and len(filled) > max(20, 0.9 * filled.sum()):
+        return "an identifier or free text"
+    # Inputs are dense, so a long table affords fewer levels.
+    most = min(MOST_LEVELS, max(32, 2**27 // len(table)))
+    counts = counts.nlargest(most).sort_index()
+    return Category(column, list(counts.index), (counts / counts.sum()).tolist())
+
+
+def _normal_scores(values: Array) -> list[list[float]]:
+    levels = (np.arange(_KNOTS) + 0.5) / _KNOTS
+    scores = pd.Series([NormalDist().inv_cdf(level) for level in levels])
+    tied = scores.groupby(np.quantile(values, levels)).mean()
+    return [tied.index.tolist(), tied.tolist()] if len(tied) > 1 else []
+
+
+def _date_format(table: Table, column: str) -> str | None:
+    words = table.words(column)
+    dates = words[words != ""].drop_duplicates()
+    if not dates.str.fullmatch(_DATE).all():
+        return None
+    readings = {form: _parse_dates(dates, form) for form in _DATE_FORMATS}
+    fitting = [form for form, days in readings.items() if not np.isnan(days).any()]
+    if any((readings[form] != readings[fitting[0]]).any() for form in fitting):
+        raise LDRError(
+            f"{table.source}, column {column!r}: dates such as {dates.iloc[0]!r} could have the "
+            "day or the month first. Write them as YYYY-MM-DD, or list the column in data.ignore."
+        )
+    return fitting[0] if fitting else None
+
+
+def _days(table: Table, column: str, date_format: str) -> Array:
+    words = table.words(column)
+    days = _parse_dates(words, date_format)
+    days = np.where(np.isnan(days), _parse_dates(words, "ISO8601"), days)
+    if (bad := np.isnan(days) & (words != "").to_numpy(bool)).any():
+        table.refuse(column, bad, f"is not a date of the form {date_format}, as in training.")
+    return days
+
+
+def _parse_dates(words: pd.Series, date_format: str) -> Array:
+    dates = pd.to_datetime(words, format=date_format, errors="coerce", utc=True)
+    return ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)

@@ -1,0 +1,101 @@
+"""How the label column becomes zeros and ones, or a standardised number."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ldr.data.table import Table
+from ldr.errors import LDRError, check_choice, listing
+
+_PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive"))
+
+
+@dataclass(frozen=True)
+class BinaryLabel:
+    likelihood: ClassVar[str] = "bernoulli"
+    centre: ClassVar[float] = 0.0
+    scale: ClassVar[float] = 1.0
+    negative: str
+    positive: str
+
+    def encode(self, table: Table, column: str) -> NDArray[np.float64]:
+        classes = _classes(table, column)
+        known = [self.negative, self.positive]
+        if (unknown := ~classes.isin(known)).any():
+            table.refuse(
+                column, unknown, f"is not one of the two training labels, {listing(known)}."
+            )
+        return (classes == self.positive).to_numpy(np.float64)
+
+
+@dataclass(frozen=True)
+class NumericLabel:
+    likelihood: ClassVar[str] = "gaussian"
+    centre: float
+    scale: float
+
+    def encode(self, table: Table, column: str) -> NDArray[np.float64]:
+        return (table.finite_numbers(column, "is not a number.") - self.centre) / self.scale
+
+
+Label = BinaryLabel | NumericLabel
+
+
+def has_label(table: Table, column: str) -> NDArray[np.bool_]:
+    """Words such as "none" and "-" mean no label only in a column of numbers."""
+    values, stray = table.numbers(column)
+    if stray.any():
+        return (table.words(column) != "").to_numpy(bool)
+    return ~np.isnan(values)
+
+
+def fit_label(table: Table, column: str, likelihood: str, positive: str | None) -> Label:
+    """Two values mean Bernoulli and other numbers Gaussian, unless `likelihood` says otherwise."""
+    check_choice("likelihood", likelihood, ("auto", "bernoulli", "gaussian"))
+    classes = _classes(table, column)
+    seen = sorted(classes.unique())
+    _, stray = table.numbers(column)
+    where = f"{table.source}, column {column!r}"
+    if likelihood != "gaussian" and len(seen) <= 2:
+        return _fit_binary(seen, not stray.any(), positive, where)
+    if likelihood == "bernoulli" or positive is not None:
+        raise LDRError(
+            f"{where}: likelihood=bernoulli and data.positive need two label values, "
+            f"but there are {len(seen):,}: {listing(seen)}."
+        )
+    if stray.mean() > 0.5 and len(seen) > 2:
+        raise LDRError(
+            f"{where}: a label must be numeric or two-valued, but this one has {len(seen):,} "
+            f"values: {listing(seen)}. Recode it, or name another column with data.label."
+        )
+    values = table.finite_numbers(
+        column, "is not a number, and a label must be numeric or two-valued."
+    )
+    if len(seen) == 1:
+        raise LDRError(f"{where}: every training label is {seen[0]!r}; there is nothing to learn.")
+    return NumericLabel(float(values.mean()), float(values.std()))
+
+
+def _fit_binary(seen: list[str], numeric: bool, positive: str | None, where: str) -> BinaryLabel:
+    pair = next((list(pair) for pair in _PAIRS if set(seen) <= set(pair)), None)
+    pair = pair or (sorted(seen, key=float) if numeric else seen)
+    if len(pair) < 2:
+        raise LDRError(f"{where}: every training label is {seen[0]!r}; there is nothing to learn.")
+    if positive is None:
+        return BinaryLabel(*pair)
+    chosen = _classes(Table(pd.DataFrame({"": [positive]}), where), "").iloc[0]
+    if chosen not in pair:
+        raise LDRError(
+            f"{where}: data.positive is {positive!r}, but the labels are {listing(pair)}."
+        )
+    return BinaryLabel(pair[1 - pair.index(chosen)], chosen)
+
+
+def _classes(table: Table, column: str) -> pd.Series:
+    """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
+    values, _ = table.numbers(column)
+    numbers = Table(pd.DataFrame({column: values + 0.0}, table.frame.index), "").text(column)
+    return numbers.where(~np.isnan(values), table.text(column).str.lower())

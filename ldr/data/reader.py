@@ -1,0 +1,179 @@
+"""The one table reader. CSV cells stay text, so that nothing is guessed before its role is known."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from ldr.data.table import Table, name_key
+from ldr.errors import LDRError, check_choice, listing
+
+Source = str | Path | pd.DataFrame
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 50
+_SAMPLE_ROWS = 5000
+_UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
+
+
+def read_table(source: Source, task: str = "task", decimal: str | None = None) -> Table:
+    """Read a frame, a delimited text file, or a Parquet file or folder.
+
+    The name of the `task` column locates the header below any title rows.
+    """
+    if decimal is not None:
+        check_choice("data.decimal", decimal, (".", ","))
+    if isinstance(source, pd.DataFrame):
+        return Table(_tidy(source, "the data frame"), "the data frame", decimal or ".")
+    path = Path(source).expanduser()
+    try:
+        frame = _read_parquet(path) if _is_parquet(path) else _read_text(path, task)
+    except FileNotFoundError:
+        raise LDRError(f"There is no file {path}. Check data.path.") from None
+    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error, pa.ArrowException) as error:
+        raise LDRError(f"Cannot read {path}: {error}") from error
+    frame = _tidy(frame, str(path))
+    return Table(frame, str(path), decimal or _decimal_mark(frame, str(path), task))
+
+
+def _is_parquet(path: Path) -> bool:
+    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    # Nullable types keep long integer ids exact beside an empty cell.
+    frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(named) if named else frame
+
+
+def _read_text(path: Path, task: str) -> pd.DataFrame:
+    text = _decode(path.read_bytes(), path)
+    delimiter, header, start = _find_header(text, task, path)
+    uneven = []
+
+    def skip(row: pyarrow.csv.InvalidRow) -> str:
+        if row.text.strip(delimiter + ' \t"') and not row.text.startswith("#"):
+            uneven.append(row)
+            return "error"
+        return "skip"
+
+    names = [str(i) for i in range(len(header))]
+    try:
+        table = pyarrow.csv.read_csv(
+            io.BytesIO(text[start:].encode() + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        if not uneven:
+            raise
+        row = uneven[0]
+        raise LDRError(
+            f"{path}, row {row.number}: {row.actual_columns} cells under a header of "
+            f"{row.expected_columns}: {listing([row.text])}. Look for a stray {delimiter!r}, "
+            "an unclosed quote or a cut-off line."
+        ) from None
+    frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+    # Spreadsheets leave blank rows, and joined files repeat their header.
+    blank = repeated = pd.Series(True, frame.index)
+    for name, title in zip(names, header, strict=True):
+        cells = frame[name].str.strip()
+        blank, repeated = blank & (cells == ""), repeated & (cells == title.strip())
+    return frame[~(blank | repeated)].set_axis(header, axis=1)
+
+
+def _decode(data: bytes, path: Path) -> str:
+    if data.startswith(b"\x1f\x8b"):
+        data = gzip.decompress(data)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise LDRError(f"{path} is a spreadsheet or an archive. Save the table as CSV or Parquet.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data[:1024]:
+        raise LDRError(f"{path} is not a text table or a Parquet file.")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252")
+    return text.rstrip("\x1a")  # the end-of-file mark of old DOS tools
+
+
+def _find_header(text: str, task: str, path: Path) -> tuple[str, list[str], int]:
+    """The delimiter, the column names and where the rows begin.
+
+    The header is the first line that is as wide as the body and names the task column. Failing
+    that it is the fullest line, so that the error can list the columns that are there.
+    """
+    lines = list(islice(io.StringIO(text[: 1 << 22], newline=""), _HEADER_LINES))
+    candidates = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [(row, reader.line_num) for row in reader if any(map(str.strip, row))]
+        except csv.Error:
+            continue
+        widths = Counter(len(row) for row, _ in rows)
+        for row, end in rows:
+            named = name_key(task) in map(name_key, row)
+            filled = sum(bool(cell.strip()) for cell in row)
+            # One name more or less must not make a data row look like a better header.
+            rank = (named, filled > 1, named and widths[len(row)] > 1, 2 * filled > len(row), -end)
+            candidates.append(((*rank, filled), delimiter, row, end))
+    if not candidates:
+        raise LDRError(f"{path} is empty.")
+    _, delimiter, header, end = max(candidates)
+    return delimiter, header, sum(map(len, lines[:end]))
+
+
+def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
+    """Trim the names, drop saved indexes and other nameless columns, and number the rows."""
+    names = pd.Index([str(name).strip() for name in frame.columns])
+    named = [not _UNNAMED.fullmatch(name.lower()) for name in names]
+    frame = frame.set_axis(names, axis=1).loc[:, named]
+    if (twice := frame.columns.duplicated()).any():
+        raise LDRError(f"{source} has more than one column named {listing(frame.columns[twice])}.")
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+
+
+def _decimal_mark(frame: pd.DataFrame, source: str, task: str) -> str:
+    """Whichever mark the cells that can be read only one way have."""
+    sample = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1].select_dtypes("string")
+    columns = [sample[name] for name in sample if name_key(name) != name_key(task)]
+    if not columns:
+        return "."
+    cells = pd.concat(columns).dropna().str.strip(" +-()$€£¥%\u00a0\u2212")
+
+    def count(pattern: str) -> int:
+        return int(cells.str.fullmatch(pattern).sum())
+
+    def votes(mark: str, other: str) -> int:
+        decimals = count(rf"[\d{other}' ]*[{mark}]\d+([eE][+-]?\d+)?")
+        doubtful = count(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
+        return decimals - doubtful + count(rf"[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}")
+
+    point, comma = votes(".", ","), votes(",", ".")
+    doubtful = cells[cells.str.fullmatch(r"[1-9]\d{0,2},\d{3}")]
+    if point == comma == 0 and len(doubtful):
+        raise LDRError(
+            f"{source}: the comma in {doubtful.iloc[0]!r} could mark decimals or thousands. "
+            "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
+        )
+    return "," if comma > point else "."

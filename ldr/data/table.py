@@ -1,0 +1,123 @@
+"""A table as it was given, with errors that say where in it they are."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from ldr.errors import LDRError, listing
+
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
+# These may be real categories, so they are missing only among numbers.
+_NO_NUMBER = ("none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".")
+
+
+def name_key(name: object) -> str:
+    """Column names match whatever their case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    """Indexed by row number, from one below the header."""
+    source: str
+    decimal: str = "."
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def where(self, rows: ArrayLike) -> "Table":
+        return replace(self, frame=self.frame.loc[np.asarray(rows)])
+
+    def find(self, name: str) -> str | None:
+        """The column with this name, spelt as the table spells it."""
+        if name in self.frame.columns:
+            return name
+        found = [column for column in self.frame.columns if name_key(column) == name_key(name)]
+        if len(found) > 1:
+            raise LDRError(f"{self.source}: {name!r} could be any of {listing(found)}.")
+        return found[0] if found else None
+
+    def require(self, name: str, remedy: str) -> str:
+        if (found := self.find(name)) is not None:
+            return found
+        columns = list(self.frame.columns)
+        close = get_close_matches(name, columns, n=1, cutoff=0.8)
+        guess = f" Did you mean {close[0]!r}?" if close else ""
+        raise LDRError(
+            f"{self.source} has no column {name!r}.{guess}\n"
+            f"Its columns are {listing(columns, 20)}. {remedy}"
+        )
+
+    def refuse(self, column: str, bad: ArrayLike, problem: str) -> NoReturn:
+        """Raise an error about the first of the rows marked `bad`."""
+        cells = self.frame[column][np.asarray(bad)]
+        others = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
+        raise LDRError(
+            f"{self.source}, column {column!r}, row {cells.index[0]}{others}: "
+            f"{listing(cells.iloc[:1])} {problem}"
+        )
+
+    def text(self, column: str) -> pd.Series:
+        """Cells as trimmed text, the same from a CSV file as from a typed column."""
+        cells = self.frame[column]
+        try:
+            text = cells.astype("string[pyarrow]")
+        except (TypeError, ValueError) as error:
+            raise LDRError(f"{self.source}: column {column!r} is not text or numbers.") from error
+        if pd.api.types.is_float_dtype(cells):  # integers become floats beside an empty cell
+            text = text.str.removesuffix(".0")
+        return text.fillna("").str.strip()
+
+    def words(self, column: str) -> pd.Series:
+        """Text, with one spelling for a missing value (empty) and for true and false."""
+        text = self.text(column)
+        lower = text.str.lower()
+        return text.mask(lower.isin(("true", "false")), lower).mask(lower.isin(_MISSING), "")
+
+    def numbers(self, column: str) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """The values, NaN where there is none; and which cells held something else."""
+        cells = self.frame[column]
+        if cells.dtype.kind in "fiu":
+            return cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool)
+        text = self.text(column).str.lower()
+        missing = text.isin(_MISSING + _NO_NUMBER)
+        if self.decimal == "." and (plain := _as_floats(text.mask(missing))) is not None:
+            return plain, np.zeros(len(cells), bool)
+        text = _plain_numbers(text, self.decimal)
+        valid = text.str.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)")
+        values = _as_floats(text.where(valid))
+        assert values is not None
+        return values, ~(valid | missing).to_numpy(bool)
+
+    def finite_numbers(self, column: str, problem: str) -> NDArray[np.float64]:
+        """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""
+        values, stray = self.numbers(column)
+        if stray.any():
+            self.refuse(column, stray, problem)
+        if (huge := np.abs(values) > 1e150).any():
+            self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
+        return values
+
+
+def _as_floats(text: pd.Series) -> NDArray[np.float64] | None:
+    try:
+        return text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+    except ValueError:
+        return None
+
+
+def _plain_numbers(text: pd.Series, decimal: str) -> pd.Series:
+    """Rewrite 1.234,5 or (1,234.5) or $12 or 12% as Python would spell the number."""
+    marks = f"[{',' if decimal == '.' else '.'}' \u00a0\u202f\u2019]"
+    text = text.str.replace("\u2212", "-").str.replace("^\\((.+)\\)$", "-\\1", regex=True)
+    text = text.str.replace("^([+-]?)[$€£¥][ \u00a0]?|[ \u00a0]?[$€£¥%]$", "\\1", regex=True)
+    grouped = text.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({marks}\d{{3}})+({re.escape(decimal)}\d*)?")
+    text = text.mask(grouped, text.str.replace(marks, "", regex=True))
+    return text.str.replace(decimal, ".")

@@ -1,0 +1,25 @@
+"""The error that a user can put right, and the wording shared by its messages."""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+class LDRError(ValueError):
+    """A mistake in the input or the settings. The message names the cause and the remedy."""
+
+
+def listing(values: Iterable[object], most: int = 8) -> str:
+    """The first few values, quoted so that stray spaces and control characters show."""
+    shown = [repr(str(value)[:60]) for value in islice(values, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise LDRError(f"{setting} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def check_at_least(setting: str, value: float | None, least: float) -> None:
+    """`None` passes: it asks for the default."""
+    if value is not None and not least <= value < float("inf"):
+        raise LDRError(f"{setting} must be at least {least:g}; got {value!r}.")

@@ -1,0 +1,1 @@
+"""The trained model: predict, save and load, without Lightning or Hydra."""

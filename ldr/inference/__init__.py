@@ -1,0 +1,1 @@
+"""Posteriors over heads and shared weights, as functions over explicit state."""

@@ -1,0 +1,164 @@
+"""From shared weights and a batch to each task's evidence, posterior and predictions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ldr.errors import check_at_least, check_choice
+from ldr.inference import laplace, variational
+from ldr.inference.precision import factorise
+from ldr.inference.predictive import Mixture
+from ldr.inference.regression import Regression, Solution, matvec, standard_form
+from ldr.model.architecture import Architecture, Weights
+from ldr.model.batch import Batch
+from ldr.model.likelihoods import LIKELIHOODS
+from ldr.model.network import deviation_inputs, head_inputs
+
+Solver = Callable[[Regression, int | None], Solution]
+
+# `map` trains on the Laplace evidence: without its log-determinant, Sigma grows without bound.
+SOLVERS: dict[str, Solver] = {
+    "laplace": laplace.solve,
+    "variational": variational.solve,
+    "map": laplace.solve,
+}
+
+
+class Heads(NamedTuple):
+    """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I."""
+
+    mean: Float[Tensor, "c tasks n"]
+    factor: Float[Tensor, "c tasks n n"]
+    anchor: Float[Tensor, "c tasks k"]
+    """Under soft sharing, the whitened head at which the LDR is linearised. Otherwise empty."""
+
+
+class Fit(NamedTuple):
+    heads: Heads
+    evidence: Float[Tensor, "c tasks"]
+    """NaN where the head could not be solved."""
+    residual: Float[Tensor, "c tasks"]
+
+
+@dataclass(frozen=True)
+class HeadInference:
+    """One interface to the three posteriors and the three kinds of sharing."""
+
+    architecture: Architecture
+    posterior: str = "variational"
+    steps: int = 2
+    """Solver steps in training. Saved heads are solved to convergence."""
+
+    def __post_init__(self) -> None:
+        check_choice("posterior", self.posterior, SOLVERS)
+        check_at_least("solver steps", self.steps, 1)
+
+    def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
+        """Each task's log evidence or ELBO, differentiable in the weights."""
+        features = head_inputs(self.architecture, weights, batch)
+        with _full_precision(features.device):
+            problem, constant, _ = self._pose(weights, batch, features, self.steps)
+            evidence, solution = log_evidence(problem, SOLVERS[self.posterior], self.steps)
+        return evidence.view(features.shape[:2]) + constant, solution
+
+    @torch.no_grad()
+    def fit(self, weights: Weights, batch: Batch) -> Fit:
+        """Converged posteriors. Give it float64 weights and inputs."""
+        features = head_inputs(self.architecture, weights, batch)
+        problem, constant, anchor = self._pose(weights, batch, features, None)
+        solution = SOLVERS[self.posterior](problem, None)
+        _, factor, info = factorise(problem.design, solution.curvature, primal=True)
+        evidence = torch.where(info == 0, solution.evidence, torch.nan)
+        mean, factor, evidence, residual = (
+            x.unflatten(0, features.shape[:2])
+            for x in (solution.mean, factor, evidence, solution.residual)
+        )
+        return Fit(Heads(mean, factor, anchor), evidence + constant, residual)
+
+    @torch.no_grad()
+    def predict(self, weights: Weights, batch: Batch, heads: Heads) -> Mixture:
+        """The predictive distribution of each row that is not padding, task after task."""
+        features = head_inputs(self.architecture, weights, batch)
+        offset, design = _whiten(weights, features)
+        design = self._with_deviation(weights, batch, design, heads.anchor)
+        mean = offset + (design @ heads.mean.unsqueeze(-1)).squeeze(-1)
+        variance = torch.zeros_like(mean)
+        if self.posterior != "map":
+            half = torch.linalg.solve_triangular(heads.factor, design.mT, upper=False)
+            variance += half.square().sum(-2)
+        if "noise" in weights:
+            variance += weights["noise"].square().view(-1, 1, 1)
+        real = batch.mask.bool()
+        return Mixture(self.architecture.likelihood, mean[:, real], variance[:, real])
+
+    def _pose(
+        self, weights: Weights, batch: Batch, features: Tensor, steps: int | None
+    ) -> tuple[Regression, Tensor, Tensor]:
+        """The regression, the constant that its evidence lacks, and the anchor."""
+        likelihood = LIKELIHOODS[self.architecture.likelihood]
+        observed = batch.labels, batch.mask, weights.get("noise")
+        offset, design = _whiten(weights, features)
+        anchor = offset.new_zeros(*offset.shape[:2], 0)
+        if self.architecture.sharing == "soft":
+            with torch.no_grad():
+                rigid, _ = standard_form(likelihood, offset, design, *observed)
+                mode, _ = laplace.find_mode(rigid, 1 if likelihood.quadratic else steps)
+            anchor = mode.unflatten(0, offset.shape[:2]).to(offset.dtype)
+        design = self._with_deviation(weights, batch, design, anchor)
+        return *standard_form(likelihood, offset, design, *observed), anchor
+
+    def _with_deviation(
+        self, weights: Weights, batch: Batch, design: Tensor, anchor: Tensor
+    ) -> Tensor:
+        if self.architecture.sharing != "soft":
+            return design
+        head = weights["head.mean"].unsqueeze(1) + anchor @ weights["head.factor"].mT
+        head = head[..., : self.architecture.features]
+        columns = deviation_inputs(self.architecture, weights, batch, head)
+        return torch.cat([design, columns * weights["deviation"].view(-1, 1, 1, 1)], dim=-1)
+
+
+def log_evidence(problem: Regression, solver: Solver, steps: int | None) -> tuple[Tensor, Solution]:
+    """Solve outside autograd, then attach the closed-form gradient to the offset and design."""
+    with torch.inference_mode():
+        solution = solver(problem, steps)
+    return _KnownGradient.apply(problem.offset, problem.design, solution), solution
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, offset: Tensor, design: Tensor, solution: Solution) -> Tensor:
+        ctx.gradients = solution.offset_gradient, solution.design_gradient
+        return solution.evidence.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        offset, design = ctx.gradients
+        return offset * upstream[..., None], design * upstream[..., None, None], None
+
+
+def _whiten(weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:
+    """theta = mu + L u turns features F into the offset F mu and the design F L."""
+    mean, factor = weights["head.mean"], weights["head.factor"]
+    flat, shape = features.flatten(1, 2).to(mean.dtype), features.shape
+    return matvec(flat, mean).view(shape[:-1]), torch.bmm(flat, factor).view(shape)
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """A Gram matrix built in bf16 or TF32 claims to be float32, and then fails to factorise."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    castable = torch.amp.is_autocast_available(device.type)
+    matmul.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False) if castable else nullcontext():
+            yield
+    finally:
+        matmul.fp32_precision = before

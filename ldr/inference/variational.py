@@ -1,0 +1,130 @@
+"""A full-covariance Gaussian for every head in a batch, by natural-gradient ascent on the ELBO.
+
+The best Gaussian has precision H = I + P'WP, where W is the curvature averaged over that
+Gaussian. So the state is a mean and one number a row, and a natural-gradient step is a Newton
+step whose residuals and curvatures are averages, taken by Gauss-Hermite quadrature.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ldr.inference import laplace
+from ldr.inference.line_search import best_length
+from ldr.inference.precision import factorise
+from ldr.inference.quadrature import average, normal_points, sufficient_order
+from ldr.inference.regression import Regression, Solution, matvec, vecmat
+
+_TRAINING_ORDER = 10
+_TOLERANCE = 1e-6
+_MOST_STEPS = 500
+
+
+class _Gaussian(NamedTuple):
+    """q = N(mean, (I + P' curvature P)^-1), and what is needed to step on from it."""
+
+    mean: Tensor
+    curvature: Tensor
+    logit_mean: Tensor
+    logit_variance: Tensor
+    elbo: Tensor
+    rate: Tensor
+
+
+def solve(problem: Regression, steps: int | None) -> Solution:
+    """Take `steps` steps from the prior with no host synchronisation or, given `None`, converge.
+
+    With r and W averaged over q, the ELBO's gradient at fixed q is
+
+        dE/do_j = r_j        dE/dp_j = r_j u - W_j H^-1 p_j
+    """
+    likelihood, offset, design = problem
+    if likelihood.quadratic:
+        return laplace.solve(problem, steps)  # the posterior is Gaussian already
+    rate = torch.ones_like(offset[:, :1])
+    mean, variance = design.new_zeros(design.shape[::2]), (design * design).sum(-1)
+    q = _Gaussian(mean, torch.zeros_like(offset), offset, variance, rate * -torch.inf, rate)
+    order = _TRAINING_ORDER
+    for _ in range(2 if steps is None else steps - 1):
+        q = _step(problem, q, order).q
+    if steps is None:
+        order = sufficient_order(q.logit_variance)
+        q = _converge(problem, q._replace(elbo=rate * -torch.inf), order)
+
+    q, solved, promised, info = _step(problem, q, order)
+    residual, curvature = _averages(problem, q.logit_mean, q.logit_variance, order)
+    gradient = (solved * -curvature.unsqueeze(2)).addcmul_(
+        residual.unsqueeze(2), q.mean.unsqueeze(1)
+    )
+    return Solution(q.mean, q.curvature, q.elbo.squeeze(1), residual, gradient, promised, info)
+
+
+class _Step(NamedTuple):
+    q: _Gaussian
+    solved: Tensor
+    """The rows H^-1 p_j."""
+    promised: Tensor
+    """About the KL distance that a full step would have moved q."""
+    info: Tensor
+
+
+def _step(problem: Regression, q: _Gaussian, order: int) -> _Step:
+    """Update the covariance, then the mean under that covariance."""
+    likelihood, _, design = problem
+    u, z = q.mean, q.logit_mean
+    _, target = _averages(problem, z, q.logit_variance, order)
+    curvature = torch.lerp(q.curvature, target, q.rate)
+    precision = factorise(design, curvature)
+    solved = precision.solve_rows(design)
+    variance = (solved * design).sum(-1).clamp_(min=0)
+
+    residual, _ = _averages(problem, z, variance, order)
+    slope = vecmat(residual, design) - u
+    direction = precision.solve(slope)
+    change = matvec(design, direction)
+    # Averaging f over z flattens it much as f(kz) / k does. With its slope made exact, that
+    # chooses the step's length at a tenth of the cost of quadrature.
+    k = (1 + 0.35 * variance).rsqrt_()
+    tilt = residual - likelihood.derivatives(k * z)[0]
+    length = best_length(
+        lambda x: torch.addcdiv(tilt * x, likelihood.log_prob(k * x), k), u, direction, z, change
+    )
+    u, z = torch.addcmul(u, length, direction), torch.addcmul(z, length, change)
+
+    # ELBO = E loglik - KL, where 2 KL = |u|^2 + logdet H - sum W_j v_j.
+    points, weights = normal_points(z, variance, order)
+    fit = torch.addcmul(
+        average(likelihood.log_prob(points), weights), curvature, variance, value=0.5
+    )
+    elbo = torch.sub(fit.sum(-1), (u * u).sum(-1) + precision.logdet(), alpha=0.5).unsqueeze(1)
+    # Full steps can cycle, so a head whose ELBO fell halves its rate.
+    rate = torch.where(elbo < q.elbo - _TOLERANCE / 10, q.rate / 2, q.rate)
+    reshaping = ((target - q.curvature) * variance).square_().sum(-1)
+    promised = torch.add((slope * direction).sum(-1), reshaping, alpha=0.5) / 2
+    return _Step(_Gaussian(u, curvature, z, variance, elbo, rate), solved, promised, precision.info)
+
+
+def _converge(problem: Regression, q: _Gaussian, order: int) -> _Gaussian:
+    """Step only the heads that still move: a few take ten times as long as the rest."""
+    final = _Gaussian(*(field.clone() for field in q))
+    active = torch.arange(len(q.mean), device=q.mean.device)
+    for _ in range(_MOST_STEPS):
+        q, _, promised, _ = _step(problem, q, order)
+        for everyone, latest in zip(final, q, strict=True):
+            everyone[active] = latest
+        moving = promised * q.rate.squeeze(1) > _TOLERANCE
+        if not moving.any():
+            break
+        active, q = active[moving], _Gaussian(*(field[moving] for field in q))
+        problem = problem._replace(offset=problem.offset[moving], design=problem.design[moving])
+    return final
+
+
+def _averages(
+    problem: Regression, mean: Tensor, variance: Tensor, order: int
+) -> tuple[Tensor, Tensor]:
+    """E r and E W when each logit is normal."""
+    points, weights = normal_points(mean, variance, order)
+    residual, curvature = problem.likelihood.derivatives(points)
+    return average(residual, weights), average(curvature, weights)

@@ -1,0 +1,1 @@
+"""The probabilistic model: networks, likelihoods and priors. Depends on torch alone."""

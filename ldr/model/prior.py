@@ -1,0 +1,184 @@
+"""The hierarchical prior, written as a map from standard normal coordinates to weights.
+
+Everything that tasks share is one flat `position` whose prior is N(0, I). An optimiser or a
+sampler therefore sees a single tensor with a known scale, and a variance can shrink toward
+zero without the funnel that weights and their scale would form.
+"""
+
+import math
+import os
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from ldr.errors import check_at_least, check_choice
+from ldr.model.architecture import Architecture, Weights
+
+COVARIANCES = ("diagonal", "full")
+HYPERPRIORS = ("weak", "flat")
+
+X = lambda k, d: float(os.environ.get("X_" + k, d))
+_NOISE_FLOOR = 1e-4
+_LAYERS = ("ldr.weight1", "ldr.bias1", "ldr.weight2", "ldr.bias2")
+# Scales that multiply other coordinates. An optimiser would inflate them to escape the prior.
+_MULTIPLIERS = ("ldr.scales", "ldr.relevance", "head.mean_scales", "head.coupling_scale")
+
+
+class _Normal(NamedTuple):
+    """A block of the position, which stands for centre + spread * coordinates."""
+
+    shape: tuple[int, ...]
+    spread: Tensor | float
+    centre: Tensor | float = 0.0
+
+
+class Prior(nn.Module):
+    """Maps positions to weights. It has no parameters; as a module, its tables follow `.to`.
+
+    Args:
+        columns: The table column behind each input. A column's inputs share one relevance.
+        hyperprior: `flat` drops the prior on the heads' mean and covariance and on the noise.
+        deviation: sigma_Pi under soft sharing. `None` learns it.
+    """
+
+    precision: Float[Tensor, " p"]
+    """The log prior of a position is -sum(precision * position^2) / 2."""
+    optimisable: Float[Tensor, " p"]
+    """One for each coordinate that has a useful mode; the rest can only be sampled."""
+    _spread: Tensor
+    _centre: Tensor
+    _columns: Tensor
+    _groups: Tensor
+    _unit: Tensor
+    _identity: Tensor
+    _below_diagonal: Tensor
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        columns: tuple[int, ...],
+        tasks: int,
+        covariance: str = "diagonal",
+        hyperprior: str = "weak",
+        deviation: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("covariance", covariance, COVARIANCES)
+        check_choice("hyperprior", hyperprior, HYPERPRIORS)
+        check_at_least("deviation", deviation, 0)
+        self.architecture, self.tasks, self.deviation = architecture, tasks, deviation
+
+        # A head's weights form three groups, each of which adds about one to a logit's variance.
+        groups = torch.tensor([0] * architecture.features + [1] * architecture.direct + [2])
+        counts = [architecture.features, len(set(columns[: architecture.direct])), 1]
+        unit = torch.tensor(counts)[groups].rsqrt()
+        blocks = self._network_blocks(len(set(columns))) | self._other_blocks(unit, covariance)
+        self.shapes = {name: block.shape for name, block in blocks.items()}
+        self._sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.size = sum(self._sizes)
+
+        rows, others = torch.tril_indices(len(unit), len(unit), -1)
+        tables = {
+            "precision": 1 - self._indicator(("head.", "noise") if hyperprior == "flat" else ()),
+            "optimisable": 1 - self._indicator(_MULTIPLIERS),
+            "_spread": torch.cat(
+                [(torch.ones(b.shape) * b.spread).ravel() for b in blocks.values()]
+            ),
+            "_centre": torch.cat(
+                [(torch.ones(b.shape) * b.centre).ravel() for b in blocks.values()]
+            ),
+            "_columns": torch.tensor(columns, dtype=torch.long),
+            "_groups": groups,
+            "_unit": unit,
+            "_identity": torch.eye(len(unit)),
+            "_below_diagonal": rows * len(unit) + others,
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def _network_blocks(self, columns: int) -> dict[str, _Normal]:
+        arch = self.architecture
+        # The extra network has no data. It answers for tasks that were never seen.
+        copies = (self.tasks + 1,) if arch.sharing == "none" else ()
+        return {
+            "ldr.weight1": _Normal((*copies, arch.inputs, arch.hidden), max(columns, 1) ** -0.5),
+            "ldr.bias1": _Normal((*copies, arch.hidden), X("B1", 0.5)),
+            "ldr.weight2": _Normal(
+                (*copies, arch.hidden, arch.features), max(arch.hidden, 1) ** -0.5
+            ),
+            "ldr.bias2": _Normal((*copies, arch.features), X("B2", 0.3)),
+            "ldr.scales": _Normal((*copies, len(_LAYERS), 1), 1.0),
+            "ldr.relevance": _Normal((*copies, columns), X("ARD", 0.5)),
+        }
+
+    def _other_blocks(self, unit: Tensor, covariance: str) -> dict[str, _Normal]:
+        """Every scale here is a logarithm."""
+        arch, size, blocks = self.architecture, len(unit), {}
+        if arch.sharing != "none":
+            blocks["head.mean"] = _Normal((size,), X("M0", 1) * unit)
+            blocks["head.mean_scales"] = _Normal((3,), X("MS", 1))
+            blocks["head.scales"] = _Normal((size,), X("IS", 0.7), torch.log(X("S0", 0.4) * unit))
+            blocks["head.group_scales"] = _Normal((3,), X("GS", 1.5))
+        if arch.sharing != "none" and covariance == "full":
+            blocks["head.coupling"] = _Normal((size * (size - 1) // 2,), X("C0", 1) * size**-0.5)
+            blocks["head.coupling_scale"] = _Normal((1,), 1.0)
+        if arch.likelihood == "gaussian":
+            blocks["noise"] = _Normal((), 1.5, math.log(0.7))
+        if arch.sharing == "soft" and self.deviation is None:
+            blocks["deviation"] = _Normal((), 1.5, math.log(0.1))
+        return blocks
+
+    def initial_position(self, chains: int, generator: torch.Generator) -> Float[Tensor, "c p"]:
+        """Random networks, and everything else at its prior median. On the CPU."""
+        return (
+            X("INIT", 0.7)
+            * self._indicator(_LAYERS)
+            * torch.randn(chains, self.size, generator=generator)
+        )
+
+    def weights(self, position: Float[Tensor, "c p"]) -> Weights:
+        chains = len(position)
+        parts = torch.addcmul(self._centre, self._spread, position).split(self._sizes, dim=-1)
+        z = {
+            name: part if len(shape) == 1 else part.view(chains, *shape)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+        weights = self._network(z) | self._head(z, chains)
+        if "noise" in z:
+            weights["noise"] = z["noise"].exp() + _NOISE_FLOOR
+        if "deviation" in z:
+            weights["deviation"] = z["deviation"].exp()
+        elif self.architecture.sharing == "soft":
+            weights["deviation"] = position.new_full((chains,), self.deviation or 0.0)
+        return weights
+
+    def _network(self, z: Weights) -> Weights:
+        """w ~ N(0, s^2 / fan-in) in each layer, times each column's relevance in the first."""
+        weight1, bias1, weight2, bias2 = _inverse_gamma_scale(z["ldr.scales"]).unbind(-2)
+        weight1 = weight1 * z["ldr.relevance"].exp().index_select(-1, self._columns)
+        scales = weight1.unsqueeze(-1), bias1, weight2.unsqueeze(-1), bias2
+        return {name: z[name] * scale for name, scale in zip(_LAYERS, scales, strict=True)}
+
+    def _head(self, z: Weights, chains: int) -> Weights:
+        """Sigma's factor is each weight's standard deviation times a row of unit length."""
+        rows = self._identity.expand(chains, -1, -1)
+        if self.architecture.sharing == "none":
+            return {"head.mean": torch.zeros_like(rows[:, 0]), "head.factor": rows * self._unit}
+        if "head.coupling" in z:
+            coupling = z["head.coupling"] * z["head.coupling_scale"].exp()
+            rows = rows.flatten(1).index_copy(1, self._below_diagonal, coupling).view_as(rows)
+            rows = rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self._groups)).exp()
+        mean = z["head.mean"] * z["head.mean_scales"].exp().index_select(1, self._groups)
+        return {"head.mean": mean, "head.factor": scale.unsqueeze(-1) * rows}
+
+    def _indicator(self, prefixes: tuple[str, ...]) -> Tensor:
+        chosen = torch.tensor([float(name.startswith(prefixes)) for name in self.shapes])
+        return chosen.repeat_interleave(torch.tensor(self._sizes))
+
+
+def _inverse_gamma_scale(z: Tensor) -> Tensor:
+    """s with s^2 ~ inverse gamma(1, log 2), of median one, as -log Phi(z) is exponential."""
+    return torch.rsqrt(torch.special.log_ndtr(z) / -math.log(2))

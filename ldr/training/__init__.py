@@ -1,0 +1,1 @@
+"""Lightning wrappers around the training step."""

@@ -1,0 +1,34 @@
+"""One checkpoint file, replaced atomically."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from ldr.files import replacing
+
+
+class AtomicCheckpoint(Callback):
+    """Save every so many seconds, and at the end before the final pass.
+
+    Lightning's own writes are not atomic across file systems, and swallow a PermissionError.
+    """
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        self.path, self.seconds = path, seconds
+        self._saved = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # Only just after a logging step is the loss known to have been finite.
+        checked = trainer.global_step % (trainer.log_every_n_steps or 1) == 0
+        if checked and time.monotonic() - self._saved >= self.seconds:
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        with replacing(self.path) as draft:
+            trainer.save_checkpoint(draft, weights_only=False)
+        self._saved = time.monotonic()

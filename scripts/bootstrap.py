@@ -1,0 +1,59 @@
+"""Set up .venv with only Python to start from, then run the demo, the tests or the linters.
+
+python scripts/bootstrap.py demo [KEY=VALUE ...]
+python scripts/bootstrap.py test [PYTEST ARGUMENTS]
+python scripts/bootstrap.py lint
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# The release that the tests pass on. LDR_TORCH asks for another, such as "torch>=2.11".
+TORCH = os.environ.get("LDR_TORCH", "torch==2.13.0")
+
+COMMANDS = {
+    "demo": [["ldr", "train"]],
+    "test": [["pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]],
+    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
+}
+
+
+def run(*arguments: str) -> None:
+    if status := subprocess.call([PYTHON, "-m", *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def install(job: str) -> None:
+    """Install what a job needs, unless that was done for this pyproject.toml."""
+    stamp = ENVIRONMENT / f"installed-{job}"
+    wanted = TORCH.encode() + (ROOT / "pyproject.toml").read_bytes()
+    if stamp.exists() and stamp.read_bytes() == wanted:
+        return
+    print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
+    if not any(ENVIRONMENT.glob("installed-*")):
+        venv.create(ENVIRONMENT, with_pip=True)
+    run("pip", "install", "--quiet", TORCH, "--editable", "." if job == "demo" else f".[{job}]")
+    stamp.write_bytes(wanted)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 - this runs before pip can say so
+        sys.exit("ldr needs Python 3.11 or newer.")
+    job, *extra = sys.argv[1:] or [""]
+    if job not in COMMANDS:
+        sys.exit(__doc__)
+    install(job)
+    for command in COMMANDS[job]:
+        run(*command, *extra)
+    if job == "demo":
+        print(f"\nThe `ldr` command is in {PYTHON.parent}. Activate {ENVIRONMENT} to use it.")
+
+
+if __name__ == "__main__":
+    main()

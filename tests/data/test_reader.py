@@ -1,0 +1,114 @@
+"""A table gives the same tensors however it was saved."""
+
+import gzip
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from ldr.data.corpus import prepare
+from ldr.data.reader import read_table
+from ldr.data.schema import Roles
+from ldr.errors import LDRError
+from tests.support import table
+
+FRAME = table(4, 8, numeric=True).replace({"red": "rouge foncé"})
+FRAME.loc[[1, 9], "x1"] = None
+FRAME.loc[[2], "colour"] = None
+
+
+def text(frame=FRAME, **options):
+    return frame.to_csv(**{"index": False} | options)
+
+
+SAVED = {
+    "plain": text().encode(),
+    "semicolons and decimal commas": text(sep=";", decimal=",").encode(),
+    "tabs": text(sep="\t").encode(),
+    "bom": text().encode("utf-8-sig"),
+    "utf-16": text(sep="\t").encode("utf-16"),
+    "windows": text(lineterminator="\r\n").encode("cp1252"),
+    "carriage returns": text(lineterminator="\r").encode(),
+    "titles": f"Export, March\n,,,,,\n\n{text()}".encode(),
+    "blank rows": text().replace("\nt1", "\n\n,,,,,\nt1").encode(),
+    "trailing columns": text().replace("\n", ",,\n").encode(),
+    "spaces": text().replace(",", " , ").encode(),
+    "capitals": text(FRAME.rename(columns=str.upper)).replace("train", "Train").encode(),
+    "index": text(index=True).encode(),
+    "spelt missing": text(na_rep="N/A").encode(),
+    "quoted": text(quoting=1).encode(),
+    "gzip": gzip.compress(text().encode()),
+    "parquet": FRAME.to_parquet(),
+    "parquet with an index": FRAME.set_index("task").to_parquet(),
+}
+
+
+def read(content, **options):
+    Path("table").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table("table", **options)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_gives_the_same_tasks(form):
+    expected, actual = (prepare(t, Roles()) for t in (read_table(FRAME), read(SAVED[form])))
+    assert actual.task_ids == expected.task_ids and actual.schema.label == expected.schema.label
+    torch.testing.assert_close(actual.train.inputs, expected.train.inputs)
+    torch.testing.assert_close(actual.train.labels, expected.train.labels)
+
+
+def test_a_partitioned_parquet_folder():
+    FRAME.to_parquet("parts", partition_cols=["task"])
+    assert prepare(read_table("parts"), Roles()).task_ids == ["t0", "t1", "t2", "t3"]
+
+
+def test_task_ids_are_text_as_typed():
+    ids = ["007", "7", "NA", "1.10", "1.1", "null"]
+    assert list(Roles().task_ids(read("task,x\n" + "".join(f"{i},1\n" for i in ids)))) == ids
+
+
+def test_typed_ids_match_the_same_digits_in_text():
+    big = 2**60 + 1
+    for ids in ([7, big], pd.array([7, big], "Int64"), pd.Categorical([7, big])):
+        found = Roles().task_ids(read(pd.DataFrame({"task": ids}).to_parquet()))
+        assert list(found) == ["7", str(big)]
+    assert list(Roles().task_ids(read_table(pd.DataFrame({"task": [7.0, 7.5]})))) == ["7", "7.5"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,234.5", "(2.5)", "$3", "4%", "\u22125"], [1234.5, -2.5, 3, 4, -5]),
+        (["1.234,5", "2,5", "1 000"], [1234.5, 2.5, 1000]),
+        (["1,234", "1,234,567"], [1234, 1234567]),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(cells, expected):
+    values, stray = read("task;x\n" + "".join(f"a;{cell}\n" for cell in cells)).numbers("x")
+    assert values.tolist() == expected and not stray.any()
+
+
+def test_a_doubtful_comma_is_refused_until_it_is_settled():
+    content = "task;x\na;1,234\n"
+    with pytest.raises(LDRError, match=r"'1,234'.*data\.decimal"):
+        read(content)
+    assert [read(content, decimal=mark).numbers("x")[0][0] for mark in ",."] == [1.234, 1234]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"task,x,x\na,1,2\n", "more than one column named 'x'"),
+        (b"task,x\na,1\nb,2,3\nc,4\n", "row 2: 3 cells under a header of 2"),
+        (b"task,x,y\na,1,2\nb,2\n", "row 2: 2 cells"),
+        (b"PK\x03\x04", "spreadsheet"),
+        (b"\x89PNG\0\0", "not a text table"),
+        (SAVED["gzip"][:50], "Cannot read"),
+        (SAVED["parquet"][:200], "Cannot read"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_refused_by_its_cause(content, message):
+    with pytest.raises(LDRError, match=message):
+        read(content)

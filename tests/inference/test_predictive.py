@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, special, stats
+
+from ldr.inference.predictive import Mixture, interval, log_density, moments
+
+MEANS, STDS = [-1.0, 2.0, 0.5], [0.3, 6.0, 1.0]
+
+
+def mixture(likelihood, means=MEANS, stds=STDS):
+    mean, std = (torch.tensor(x, dtype=torch.float64)[:, None] for x in (means, stds))
+    return Mixture(likelihood, mean, std**2)
+
+
+def expectation(f):
+    def weighted(z):
+        return f(z) * stats.norm.pdf(z, MEANS, STDS).mean()
+
+    return integrate.quad(weighted, -60, 60, points=MEANS, limit=200)[0]
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "link", "inverse"),
+    [("bernoulli", special.expit, special.logit), ("gaussian", float, float)],
+)
+def test_moments_and_interval_match_adaptive_quadrature(likelihood, link, inverse):
+    mean, std = moments(mixture(likelihood))
+    exact = expectation(link)
+    assert mean.item() == pytest.approx(exact, abs=1e-6)
+    assert std.item() ** 2 == pytest.approx(expectation(lambda z: (link(z) - exact) ** 2), abs=1e-5)
+    ends = [inverse(end.item()) for end in interval(mixture(likelihood))]
+    levels = [stats.norm.cdf(end, MEANS, STDS).mean() for end in ends]
+    assert levels == pytest.approx([0.05, 0.95], abs=1e-6)
+
+
+def test_log_density():
+    zero = torch.zeros(1, dtype=torch.float64)
+    exact = np.log(1 - expectation(special.expit))
+    assert log_density(mixture("bernoulli"), zero).item() == pytest.approx(exact, abs=1e-5)
+    exact = np.log(stats.norm.pdf(0, MEANS, STDS).mean())
+    assert log_density(mixture("gaussian"), zero).item() == pytest.approx(exact)
+
+
+def test_a_confident_mistake_has_its_true_finite_loss():
+    wrong = log_density(mixture("bernoulli", [900.0], [1.0]), torch.zeros(1, dtype=torch.float64))
+    assert wrong.item() == pytest.approx(-900 + 0.5)  # the mean of a log-normal
+
+
+def test_point_masses_have_an_interval_between_them():
+    lower, upper = interval(mixture("bernoulli", [-1.0, 1.0], [0.0, 0.0]))
+    assert (lower.item(), upper.item()) == pytest.approx(special.expit([-1, 1]))
