@@ -38,6 +38,7 @@ def run(config: Train) -> None:
     folders.check_free(out, config.overwrite)
     check_at_least("trainer.max_steps", config.trainer.max_steps, 1)
     check_choice("trainer.precision", config.trainer.precision, LDRModule.PRECISIONS)
+    check_at_least("trainer.threads", config.trainer.threads, 1)
     accelerator = _accelerator(config.trainer.accelerator)
     module = _module(config)
     data, synthetic = _data(config)
@@ -111,6 +112,7 @@ def _resolved(
     """The config with everything that was left to the data filled in."""
     architecture = module.architecture_for(data)
     steps = config.trainer.max_steps or defaults.steps(data.stream, architecture)
+    threads = config.trainer.threads or defaults.threads(data.batch_rows, architecture)
     return replace(
         config,
         out=str(out),
@@ -119,7 +121,7 @@ def _resolved(
         model=replace(
             config.model, hidden=architecture.hidden or None, features=architecture.features
         ),
-        trainer=replace(config.trainer, max_steps=steps, accelerator=accelerator),
+        trainer=replace(config.trainer, max_steps=steps, accelerator=accelerator, threads=threads),
     )
 
 
@@ -155,10 +157,14 @@ def _fit(
             enable_model_summary=False,
             enable_progress_bar=False,
         )
+        threads = torch.get_num_threads()
         try:
+            torch.set_num_threads(config.trainer.threads or threads)
             trainer.fit(module, datamodule=data)
         except SIGTERMException:  # which would exit with status 0
             raise SystemExit(143) from None
+        finally:
+            torch.set_num_threads(threads)
 
 
 def _scores(

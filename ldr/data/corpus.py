@@ -1,6 +1,7 @@
 """A table made ready for training: its coding, its training tasks and its held-out rows."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,14 @@ class Corpus:
     left_out: dict[str, str]
     """Why a column is not a feature."""
     unlabelled: int
+
+    @property
+    def base_logit(self) -> float:
+        """The logit that fits the training labels best. Numeric labels are centred already."""
+        if self.schema.label.likelihood != "bernoulli":
+            return 0.0
+        positives = int(self.train.labels.count_nonzero())
+        return math.log((positives + 1) / (len(self.train.labels) - positives + 1))
 
 
 def prepare(

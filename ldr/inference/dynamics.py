@@ -54,9 +54,7 @@ class Schedule:
         return math.ceil(X("BURN", 0.3) * self.steps)
 
     def rate(self, step: int) -> float:
-        if self.sampled:
-            return self.learning_rate
-        return self.learning_rate * (1 + math.cos(math.pi * step / self.steps)) / 2
+        return self.learning_rate * (1 + math.cos(math.pi * step / self.optimising)) / 2
 
     def keeps(self, step: int) -> bool:
         """Whether the position after `step` steps is a draw. They are evenly spaced to the end."""

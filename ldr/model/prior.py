@@ -41,6 +41,7 @@ class Prior(nn.Module):
         columns: The table column behind each input. A column's inputs share one relevance.
         hyperprior: `flat` drops the prior on the heads' mean and covariance and on the noise.
         deviation: sigma_Pi under soft sharing. `None` learns it.
+        intercept: The centre of the prior on the heads' mean intercept.
     """
 
     precision: Float[Tensor, " p"]
@@ -52,6 +53,7 @@ class Prior(nn.Module):
     _columns: Tensor
     _groups: Tensor
     _unit: Tensor
+    _typical_head: Tensor
     _identity: Tensor
     _below_diagonal: Tensor
 
@@ -63,6 +65,7 @@ class Prior(nn.Module):
         covariance: str = "diagonal",
         hyperprior: str = "weak",
         deviation: float | None = None,
+        intercept: float = 0.0,
     ) -> None:
         super().__init__()
         check_choice("covariance", covariance, COVARIANCES)
@@ -92,6 +95,7 @@ class Prior(nn.Module):
             "_columns": torch.tensor(columns, dtype=torch.long),
             "_groups": groups,
             "_unit": unit,
+            "_typical_head": intercept * (groups == 2).float(),
             "_identity": torch.eye(len(unit)),
             "_below_diagonal": rows * len(unit) + others,
         }
@@ -171,7 +175,8 @@ class Prior(nn.Module):
             rows = rows.flatten(1).index_copy(1, self._below_diagonal, coupling).view_as(rows)
             rows = rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
         scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self._groups)).exp()
-        mean = z["head.mean"] * z["head.mean_scales"].exp().index_select(1, self._groups)
+        spread = z["head.mean_scales"].exp().index_select(1, self._groups)
+        mean = torch.addcmul(self._typical_head, z["head.mean"], spread)
         return {"head.mean": mean, "head.factor": scale.unsqueeze(-1) * rows}
 
     def _indicator(self, prefixes: tuple[str, ...]) -> Tensor:

@@ -28,3 +28,8 @@ def batch_rows(rows: int) -> int:
 
 def steps(stream: BatchStream, architecture: Architecture) -> int:
     return 2500
+
+
+def threads(rows: int, architecture: Architecture) -> int | None:
+    """One for small steps, which more threads only slow down; otherwise torch's own choice."""
+    return 1 if rows * architecture.inputs * architecture.hidden < 2e7 else None

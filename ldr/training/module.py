@@ -97,9 +97,15 @@ class LDRModule(LightningModule):
         if self.trainer.strategy.root_device.type == "mps":
             raise LDRError("The heads need float64, which MPS lacks. Use accelerator='cpu'.")
         check_choice("precision", self.trainer.precision, self.PRECISIONS)
-        corpus, architecture = self._data.corpus, self.architecture_for(self._data)
-        columns, tasks = list(corpus.schema.columns), len(corpus.train)
-        self._build({"architecture": asdict(architecture), "columns": columns, "tasks": tasks})
+        corpus = self._data.corpus
+        self._build(
+            {
+                "architecture": asdict(self.architecture_for(self._data)),
+                "columns": list(corpus.schema.columns),
+                "tasks": len(corpus.train),
+                "intercept": corpus.base_logit,
+            }
+        )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """`step` moves the weights. This never gets a gradient; Lightning counts steps by it."""
@@ -195,6 +201,7 @@ class LDRModule(LightningModule):
             settings["covariance"],
             settings["hyperprior"],
             settings["deviation"],
+            structure["intercept"],
         )
         generator = torch.Generator().manual_seed(settings["seed"])
         self.position = nn.Parameter(self.prior.initial_position(settings["chains"], generator))

@@ -1,0 +1,92 @@
+"""Tables that have broken similar tools, under every posterior."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ldr.data.reader import read_table
+from ldr.evaluation.scores import evaluate
+from tests.support import POSTERIORS, fit, log_loss, table
+
+RNG = np.random.default_rng(0)
+
+
+def scores(frame, **settings):
+    model = fit(frame, **settings).fitted
+    result = model.predict(frame)
+    assert np.isfinite(result[["prediction", "std", "lower", "upper"]]).all(axis=None)
+    return evaluate(model, read_table(frame)).overall
+
+
+def degenerate_tasks():
+    frame = table()
+    frame.loc[frame["task"] == "t0", "label"] = 0
+    frame.loc[frame["task"] == "t1", "label"] = 1
+    frame.loc[frame["task"] == "t2", "label"] = (frame["x1"] > 0).astype(int)  # separable
+    frame.loc[frame["task"] == "t3", ["x1", "x2", "colour", "label"]] = [1.0, 1.0, "red", 1]
+    return frame.drop(range(81, 100))  # t4 keeps one row
+
+
+def awkward_features():
+    frame = table()
+    return frame.assign(
+        x1=1e6 * frame["x1"],
+        x2=1e-6 * frame["x2"],
+        collinear=3 * frame["x2"],
+        constant=1.0,
+        of_the_task=np.repeat(RNG.standard_normal(12), 20),
+        absent=np.where(frame["task"] == "t0", np.nan, RNG.standard_normal(240)),
+    )
+
+
+LEARNABLE = {
+    "degenerate tasks": degenerate_tasks(),
+    "awkward features": awkward_features(),
+    "identical tasks": pd.concat([table(1, 60).assign(task=i) for i in range(8)]),
+    "one task": table(1, 200),
+    "fewer tasks than features": table(2, 100),
+    "one row a task": table().assign(task=range(240)),
+    "a thousand levels": table(40, 100).assign(code=[f"c{i // 4}" for i in RNG.permutation(4000)]),
+}
+
+
+@pytest.mark.parametrize("posterior", POSTERIORS)
+@pytest.mark.parametrize("case", LEARNABLE)
+def test_it_still_beats_a_coin(case, posterior):
+    assert scores(LEARNABLE[case], posterior=posterior)["log_loss"] < 0.62
+
+
+@pytest.mark.parametrize("sharing", ["hard", "soft", "none"])
+@pytest.mark.parametrize("hyperposterior", ["point", "sampled"])
+def test_every_sharing_learns_under_both_hyperposteriors(sharing, hyperposterior):
+    frame = table(6, 80)
+    model = fit(frame, sharing=sharing, hyperposterior=hyperposterior, covariance="full").fitted
+    assert log_loss(model, frame) < 0.55
+
+
+def test_a_table_with_no_features_learns_each_tasks_rate():
+    rates = np.repeat([0.1, 0.9] * 6, 20)
+    frame = table()[["task", "split"]].assign(label=(RNG.random(240) < rates).astype(int))
+    assert np.abs(fit(frame).fitted.predict(frame)["prediction"] - rates).mean() < 0.1
+
+
+@pytest.mark.parametrize("posterior", POSTERIORS)
+def test_rare_positives_keep_their_base_rate(posterior):
+    frame = table(40, 100).assign(label=np.random.default_rng(1).random(4000) < 0.01)
+    rate = frame.loc[frame["split"] == "train", "label"].mean()
+    overall = scores(frame, steps=200, posterior=posterior)
+    assert overall["mean_prediction"] == pytest.approx(rate, rel=0.25)
+
+
+@pytest.mark.parametrize("posterior", POSTERIORS)
+@pytest.mark.parametrize("kind", ["nearly noiseless", "heavy-tailed", "counts"])
+def test_awkward_numeric_labels(kind, posterior):
+    rng, frame = np.random.default_rng(0), table(12, 40)
+    signal = np.repeat(rng.standard_normal(12), 40) * frame["x1"] + frame["x2"]
+    labels, bound = {
+        "nearly noiseless": (np.float32(signal + 1e-6 * rng.standard_normal(480)), 0.01),
+        "heavy-tailed": (3 * signal + rng.standard_t(2, 480), 0.8),
+        "counts": (rng.poisson(np.exp(1 + signal / 2)), 0.8),
+    }[kind]
+    overall = scores(frame.assign(label=labels), steps=200, posterior=posterior)
+    assert np.isfinite(overall["log_loss"]) and overall["rmse"] < bound * labels.std()
