@@ -1,7 +1,7 @@
 """Score `ldr train`, on its defaults, beside tuned peers on a folder of tables.
 
 Each table is a CSV file with the columns task, split, label and any features. The peers need
-`pip install ".[benchmark]"`. Results are appended to --results, and a second run skips what is there.
+`pip install ".[benchmark]"`. Results are appended to --results, and a rerun skips what is there.
 """
 
 import argparse
@@ -28,7 +28,10 @@ def run_ldr(path: Path, seed: int, settings: list[str]) -> dict[str, float]:
         if status:
             sys.exit(f"ldr failed on {path}")
         loss = json.loads(Path(out, "metrics.json").read_text())["log_loss"]
-    return {"log_loss": loss, "gigabytes": usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)}
+    return {
+        "log_loss": loss,
+        "gigabytes": usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6),
+    }
 
 
 def report(results: pd.DataFrame) -> str:

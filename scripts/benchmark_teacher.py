@@ -37,7 +37,9 @@ def show(title: str, result: dict[str, float]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("experiment", choices=["coverage", "sharing"])
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for ldr train")
     arguments = parser.parse_args()
@@ -48,7 +50,10 @@ def main() -> None:
     for deviation in (0.0, 0.15, 0.3):
         for sharing in ("hard", "soft", "none"):
             chosen = [f"data.deviation={deviation}", f"sharing={sharing}", "seed=101"]
-            show(f"true deviation {deviation}, {sharing}", measure(*_SMALL, *chosen, *arguments.settings))
+            show(
+                f"true deviation {deviation}, {sharing}",
+                measure(*_SMALL, *chosen, *arguments.settings),
+            )
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def trainer(steps, **settings):
 
 
 def fit(frame, steps=60, data=None, using=None, **settings):
-    module = ldr.LDRModule(**{"hidden": 6, "features": 2, "draws": 4} | settings)
+    module = ldr.LDRModule(**{"hidden": 6, "features": 2, "draws": 4, "chains": 1} | settings)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer(steps, **using or {}).fit(module, ldr.TaskDataModule(frame, **data or {}))

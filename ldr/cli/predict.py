@@ -1,6 +1,7 @@
 """`ldr predict`."""
 
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 
@@ -31,7 +32,7 @@ def run(config: Predict) -> None:
         if _is_parquet(out):
             predictions.to_parquet(draft, index=False)
         else:
-            packing = "gzip" if out.suffix == ".gz" else None
+            packing: Literal["gzip"] | None = "gzip" if out.suffix == ".gz" else None
             predictions.to_csv(draft, index=False, sep=_separator(out), compression=packing)
 
     terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")

@@ -71,12 +71,12 @@ class Posterior(Option):
 @dataclass
 class Point(Option):
     learning_rate: float = key(0.05, "Adam's step, in prior standard deviations")
-    chains: int = key(1, "independent chains or restarts, averaged")
+    chains: int | None = key(None, "chains or restarts to average; by default from the size")
 
 
 @dataclass
 class Sampled(Point):
-    draws: int = key(32, "draws of the shared weights to keep")
+    draws: int = key(24, "draws of the shared weights to keep")
 
 
 @dataclass

@@ -113,6 +113,7 @@ def _resolved(
     architecture = module.architecture_for(data)
     steps = config.trainer.max_steps or defaults.steps(data.stream, architecture)
     threads = config.trainer.threads or defaults.threads(data.batch_rows, architecture)
+    chains = config.hyperposterior.chains or defaults.chains(data.corpus)
     return replace(
         config,
         out=str(out),
@@ -121,6 +122,7 @@ def _resolved(
         model=replace(
             config.model, hidden=architecture.hidden or None, features=architecture.features
         ),
+        hyperposterior=replace(config.hyperposterior, chains=chains),
         trainer=replace(config.trainer, max_steps=steps, accelerator=accelerator, threads=threads),
     )
 

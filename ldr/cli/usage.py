@@ -14,7 +14,7 @@ def keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
     """The dotted keys of a schema, apart from those in config groups."""
     for entry in fields(schema):
         if is_dataclass(entry.default_factory):
-            yield from keys(entry.type, f"{prefix}{entry.name}.")  # type: ignore[arg-type]
+            yield from keys(entry.type, f"{prefix}{entry.name}.")
         elif entry.metadata:
             yield prefix + entry.name, entry
 

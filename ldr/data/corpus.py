@@ -51,7 +51,6 @@ def prepare(
     positive: str | None = None,
 ) -> Corpus:
     """Fit the coding on the training rows, then apply it to all, so that bad rows fail now."""
-    roles.task_column(table)
     splits = roles.labelled_splits(table)
     rows = splits.get("train") or splits.get("all")
     if rows is None:

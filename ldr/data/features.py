@@ -1,6 +1,6 @@
 """How a column becomes inputs of unit scale. Each coding is fitted on training rows alone."""
 
-import os
+import itertools
 import re
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -13,16 +13,18 @@ from ldr.data.table import Table
 from ldr.errors import LDRError
 
 Array = NDArray[np.float64]
-X = lambda k, d: float(os.environ.get("X_" + k, d))
 
 MOST_LEVELS = 1024
 _LINEAR_RANGE = 5.0
 _KNOTS = 21
-_DATE = r"\d{4}-\d\d-\d\d([T ]\d.*)?|\d{1,2}[./-]\d{1,2}[./-](\d{4}|\d\d)|\d{4}/\d\d?/\d\d?"
+_DATE = r"\d{4}-\d\d-\d\d[T ]\d.*|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+)?"
+_DAY_FORMATS = (
+    *("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-"),
+    *("%d-%b-", "%d %b ", "%d %B ", "%b %d, ", "%B %d, "),
+)
 _DATE_FORMATS = (
     "ISO8601",
-    *(f"{order}{year}" for year in ("%Y", "%y") for order in ("%d.%m.", "%d/%m/", "%m/%d/")),
-    *("%d-%m-%Y", "%m-%d-%Y", "%Y/%m/%d"),
+    *map("".join, itertools.product(_DAY_FORMATS, ("%Y", "%y"), ("", " %H:%M", " %H:%M:%S"))),
 )
 _ID_NAME = re.compile(r"(.*[ _.])?(id|index|row|rownames?)", re.IGNORECASE)
 
@@ -56,9 +58,7 @@ class Numeric:
         if len(distinct) == 2:  # a rare flag would otherwise become a large input
             scale = np.ptp(distinct) / 2
         standard = (tamed - centre) / scale
-        skewed = len(distinct) > 5 and (
-            abs(np.mean(standard**3)) > X("SKEW", 1) or np.mean(standard**4) > 6
-        )
+        skewed = len(distinct) > 5 and (abs(np.mean(standard**3)) > 1 or np.mean(standard**4) > 6)
         knots = _normal_scores(present) if skewed else []
         missing = 1 - len(present) / len(values)
         return cls(name, float(centre), float(scale), knots, missing, date_format)
@@ -169,8 +169,13 @@ def _date_format(table: Table, column: str) -> str | None:
     dates = words[words != ""].drop_duplicates()
     if not dates.str.fullmatch(_DATE).all():
         return None
-    readings = {form: _parse_dates(dates, form) for form in _DATE_FORMATS}
+    likely = [
+        form for form in _DATE_FORMATS if not np.isnan(_parse_dates(dates.iloc[:1], form)).any()
+    ]
+    readings = {form: _parse_dates(dates, form) for form in likely}
     fitting = [form for form, days in readings.items() if not np.isnan(days).any()]
+    if "ISO8601" in fitting:
+        return "ISO8601"
     if any((readings[form] != readings[fitting[0]]).any() for form in fitting):
         raise LDRError(
             f"{table.source}, column {column!r}: dates such as {dates.iloc[0]!r} could have the "
@@ -190,4 +195,4 @@ def _days(table: Table, column: str, date_format: str) -> Array:
 
 def _parse_dates(words: pd.Series, date_format: str) -> Array:
     dates = pd.to_datetime(words, format=date_format, errors="coerce", utc=True)
-    return ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
+    return np.asarray((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1), np.float64)

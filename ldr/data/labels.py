@@ -28,7 +28,7 @@ class BinaryLabel:
             table.refuse(
                 column, unknown, f"is not one of the two training labels, {listing(known)}."
             )
-        return (classes == self.positive).to_numpy(np.float64)
+        return np.asarray(classes == self.positive, np.float64)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The one table reader. CSV cells stay text, so that nothing is guessed before its role is known."""
+"""The one table reader. CSV cells stay text, so nothing is guessed before its role is known."""
 
 import codecs
 import csv
@@ -155,7 +155,7 @@ def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
 
 def _decimal_mark(frame: pd.DataFrame, source: str, task: str) -> str:
     """Whichever mark the cells that can be read only one way have."""
-    sample = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1].select_dtypes("string")
+    sample: pd.DataFrame = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1].select_dtypes("string")
     columns = [sample[name] for name in sample if name_key(name) != name_key(task)]
     if not columns:
         return "."

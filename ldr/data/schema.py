@@ -61,7 +61,12 @@ class Roles:
 
     def labelled_splits(self, table: Table) -> dict[str, Table]:
         """The labelled rows of each split that has any; under `all` when there is no split."""
-        table = table.where(has_label(table, self.label_column(table)))
+        labelled = has_label(table, self.label_column(table))
+        totals = table.text(self.task_column(table)).str.fullmatch("(grand )?total:?", case=False)
+        if totals.sum() == 1 and totals.iloc[-1]:
+            log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
+            labelled = labelled & ~totals.to_numpy(bool)
+        table = table.where(labelled)
         column = self.split_column(table)
         if column is None:
             return {"all": table} if len(table) else {}

@@ -108,16 +108,18 @@ class Table:
 
 def _as_floats(text: pd.Series) -> NDArray[np.float64] | None:
     try:
-        return text.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+        return np.asarray(text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan))
     except ValueError:
         return None
 
 
 def _plain_numbers(text: pd.Series, decimal: str) -> pd.Series:
     """Rewrite 1.234,5 or (1,234.5) or $12 or 12% as Python would spell the number."""
-    marks = f"[{',' if decimal == '.' else '.'}' \u00a0\u202f\u2019]"
-    text = text.str.replace("\u2212", "-").str.replace("^\\((.+)\\)$", "-\\1", regex=True)
-    text = text.str.replace("^([+-]?)[$€£¥][ \u00a0]?|[ \u00a0]?[$€£¥%]$", "\\1", regex=True)
+    marks = f"[{',' if decimal == '.' else '.'}' \u2019]"
+    text = text.str.normalize("NFKC").str.replace("\u2212", "-")
+    text = text.str.replace("^\\((.+)\\)$", "-\\1", regex=True)
+    text = text.str.replace("^(.+)-$", "-\\1", regex=True)
+    text = text.str.replace("^([+-]?)[$€£¥] ?| ?[$€£¥%]$", "\\1", regex=True)
     grouped = text.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({marks}\d{{3}})+({re.escape(decimal)}\d*)?")
     text = text.mask(grouped, text.str.replace(marks, "", regex=True))
     return text.str.replace(decimal, ".")

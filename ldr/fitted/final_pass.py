@@ -18,7 +18,7 @@ from ldr.model.prior import Prior
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 16384
 _UNCONVERGED = 1e-3
 
 

@@ -4,7 +4,6 @@ Positions are whitened by their prior, so no constant here depends on the data's
 """
 
 import math
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +11,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-X = lambda k, d: float(os.environ.get("X_" + k, d))
-_FRICTION = X("FR", 0.02)
+_OPTIMISING, _BURN_IN = 0.1, 0.3  # shares of a sampler's steps
+_FRICTION = 0.01  # the share of the momentum that a step replaces with noise
 _MEMORY = 0.99
-_TARGET_TEMPERATURE = X("TT", 1.1)
+# A target of exactly one would shrink the step for ever.
+_TARGET_TEMPERATURE = 1.1
+# How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
+_ADAPTING, _SETTLED = (0.01, 0.02), (0.002, 0.005)
 _FIRST_STEP = 0.1
-_LARGEST_STEP = X("HMAX", 0.3)
+_LARGEST_STEP = 0.3
 _LARGEST_KICK = 20.0
 
 
@@ -29,7 +31,7 @@ class State(NamedTuple):
     """The running mean of the squared gradient."""
     step_size: Float[Tensor, "c 1"]
     temperature: Float[Tensor, "c 1"]
-    """The running mean of the squared momentum: one when the sampler is accurate."""
+    """The running mean of the squared momentum: near one when the sampler is accurate."""
     refuge: Float[Tensor, "c p"]
     """The last position at which the loss was finite."""
     divergences: Int[Tensor, "c 1"]
@@ -47,11 +49,11 @@ class Schedule:
 
     @property
     def optimising(self) -> int:
-        return math.ceil(X("OPT", 0.1) * self.steps) if self.sampled else self.steps
+        return math.ceil(_OPTIMISING * self.steps) if self.sampled else self.steps
 
     @property
     def burn_in(self) -> int:
-        return math.ceil(X("BURN", 0.3) * self.steps)
+        return math.ceil(_BURN_IN * self.steps)
 
     def rate(self, step: int) -> float:
         return self.learning_rate * (1 + math.cos(math.pi * step / self.optimising)) / 2
@@ -122,23 +124,20 @@ def _langevin(
     In equilibrium the mean squared gradient is the mean curvature plus the batch noise, so as
     a mass it keeps both in check. What heat remains shows in the momenta, and sets the step size.
     """
-    burning = state.step < schedule.burn_in
-    mass = torch.lerp(state.mass, square, 1 - _MEMORY if burning else X("MM", 0.002))
+    mass_rate, step_rate = _ADAPTING if state.step < schedule.burn_in else _SETTLED
+    mass = torch.lerp(state.mass, square, mass_rate)
     scale = mass.clamp(min=1).rsqrt()  # the prior alone has curvature one
     noise = torch.empty_like(gradient).normal_(generator=generator)
-    momentum = (
-        state.momentum
-        if state.step > schedule.optimising
-        else torch.empty_like(noise).normal_(generator=generator)
-    )
+    momentum = state.momentum
+    if state.step == schedule.optimising:  # Adam's momentum is in other units
+        momentum = torch.empty_like(noise).normal_(generator=generator)
     kick = (gradient * scale).clamp(-_LARGEST_KICK, _LARGEST_KICK)
     before = torch.addcmul(momentum, state.step_size, kick)
     after = (1 - _FRICTION) * before + math.sqrt(_FRICTION * (2 - _FRICTION)) * noise
     position = torch.addcmul(state.position, scale * (state.step_size / 2), before + after)
 
     heat = after.square().mean(-1, keepdim=True)
-    gain = X("G", 0.02) if burning else X("G2", 0.005)
-    step_size = state.step_size * torch.exp(gain * (_TARGET_TEMPERATURE - heat).clamp(min=-1))
+    step_size = state.step_size * torch.exp(step_rate * (_TARGET_TEMPERATURE - heat).clamp(min=-1))
     return state._replace(
         position=position,
         momentum=after,

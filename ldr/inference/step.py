@@ -1,4 +1,4 @@
-"""The training step: state and batch in, state and diagnostics out, with no host synchronisation."""
+"""The training step: state and batch in, state and diagnostics out. It never waits for the host."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -11,7 +11,7 @@ class Batch(NamedTuple):
     """Tasks of similar length. The LDR runs on `inputs`, which holds no padding."""
 
     inputs: Float[Tensor, "rows d"]
-    index: Int[Tensor, "tasks m"]
+    index: Int[Tensor, "tasks m"]  # type: ignore[assignment]  # hides tuple.index
     """Each task's rows of `inputs`. Padding points at any valid row."""
     labels: Float[Tensor, "tasks m"]
     mask: Float[Tensor, "tasks m"]

@@ -6,7 +6,6 @@ zero without the funnel that weights and their scale would form.
 """
 
 import math
-import os
 from typing import NamedTuple
 
 import torch
@@ -19,11 +18,19 @@ from ldr.model.architecture import Architecture, Weights
 COVARIANCES = ("diagonal", "full")
 HYPERPRIORS = ("weak", "flat")
 
-X = lambda k, d: float(os.environ.get("X_" + k, d))
 _NOISE_FLOOR = 1e-4
+# How far heads differ, as the s.d. of a logit: on the features, the direct inputs, the intercept.
+_GROUP_MEDIANS = (1.0, 0.2, 0.4)
 _LAYERS = ("ldr.weight1", "ldr.bias1", "ldr.weight2", "ldr.bias2")
-# Scales that multiply other coordinates. An optimiser would inflate them to escape the prior.
-_MULTIPLIERS = ("ldr.scales", "ldr.relevance", "head.mean_scales", "head.coupling_scale")
+# Scales of whole groups. An optimiser would inflate them to escape the prior, or would switch
+# the features off before the network had learned any.
+_SAMPLED_ONLY = (
+    "ldr.scales",
+    "ldr.relevance",
+    "head.mean_scales",
+    "head.group_scales",
+    "head.coupling_scale",
+)
 
 
 class _Normal(NamedTuple):
@@ -85,7 +92,7 @@ class Prior(nn.Module):
         rows, others = torch.tril_indices(len(unit), len(unit), -1)
         tables = {
             "precision": 1 - self._indicator(("head.", "noise") if hyperprior == "flat" else ()),
-            "optimisable": 1 - self._indicator(_MULTIPLIERS),
+            "optimisable": 1 - self._indicator(_SAMPLED_ONLY),
             "_spread": torch.cat(
                 [(torch.ones(b.shape) * b.spread).ravel() for b in blocks.values()]
             ),
@@ -108,25 +115,25 @@ class Prior(nn.Module):
         copies = (self.tasks + 1,) if arch.sharing == "none" else ()
         return {
             "ldr.weight1": _Normal((*copies, arch.inputs, arch.hidden), max(columns, 1) ** -0.5),
-            "ldr.bias1": _Normal((*copies, arch.hidden), X("B1", 0.5)),
+            "ldr.bias1": _Normal((*copies, arch.hidden), 0.5),
             "ldr.weight2": _Normal(
                 (*copies, arch.hidden, arch.features), max(arch.hidden, 1) ** -0.5
             ),
-            "ldr.bias2": _Normal((*copies, arch.features), X("B2", 0.3)),
+            "ldr.bias2": _Normal((*copies, arch.features), 0.3),
             "ldr.scales": _Normal((*copies, len(_LAYERS), 1), 1.0),
-            "ldr.relevance": _Normal((*copies, columns), X("ARD", 0.5)),
+            "ldr.relevance": _Normal((*copies, columns), 0.5),
         }
 
     def _other_blocks(self, unit: Tensor, covariance: str) -> dict[str, _Normal]:
         """Every scale here is a logarithm."""
         arch, size, blocks = self.architecture, len(unit), {}
         if arch.sharing != "none":
-            blocks["head.mean"] = _Normal((size,), X("M0", 1) * unit)
-            blocks["head.mean_scales"] = _Normal((3,), X("MS", 1))
-            blocks["head.scales"] = _Normal((size,), X("IS", 0.7), torch.log(X("S0", 0.4) * unit))
-            blocks["head.group_scales"] = _Normal((3,), X("GS", 1.5))
+            blocks["head.mean"] = _Normal((size,), unit)
+            blocks["head.mean_scales"] = _Normal((3,), 1.0)
+            blocks["head.scales"] = _Normal((size,), 0.7, unit.log())
+            blocks["head.group_scales"] = _Normal((3,), 1.5, torch.tensor(_GROUP_MEDIANS).log())
         if arch.sharing != "none" and covariance == "full":
-            blocks["head.coupling"] = _Normal((size * (size - 1) // 2,), X("C0", 1) * size**-0.5)
+            blocks["head.coupling"] = _Normal((size * (size - 1) // 2,), size**-0.5)
             blocks["head.coupling_scale"] = _Normal((1,), 1.0)
         if arch.likelihood == "gaussian":
             blocks["noise"] = _Normal((), 1.5, math.log(0.7))
@@ -136,11 +143,7 @@ class Prior(nn.Module):
 
     def initial_position(self, chains: int, generator: torch.Generator) -> Float[Tensor, "c p"]:
         """Random networks, and everything else at its prior median. On the CPU."""
-        return (
-            X("INIT", 0.7)
-            * self._indicator(_LAYERS)
-            * torch.randn(chains, self.size, generator=generator)
-        )
+        return 0.7 * self._indicator(_LAYERS) * torch.randn(chains, self.size, generator=generator)
 
     def weights(self, position: Float[Tensor, "c p"]) -> Weights:
         chains = len(position)

@@ -7,6 +7,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from ldr.files import replacing
+from ldr.training.monitor import is_logging_step
 
 
 class AtomicCheckpoint(Callback):
@@ -21,8 +22,7 @@ class AtomicCheckpoint(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # Only just after a logging step is the loss known to have been finite.
-        checked = trainer.global_step % (trainer.log_every_n_steps or 1) == 0
-        if checked and time.monotonic() - self._saved >= self.seconds:
+        if is_logging_step(trainer) and time.monotonic() - self._saved >= self.seconds:
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

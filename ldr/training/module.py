@@ -20,7 +20,7 @@ from ldr.model.batch import Batch
 from ldr.model.prior import COVARIANCES, HYPERPRIORS, Prior
 from ldr.training import defaults
 from ldr.training.datamodule import TaskDataModule
-from ldr.training.monitor import Monitor
+from ldr.training.monitor import Monitor, is_logging_step
 
 
 class LDRModule(LightningModule):
@@ -39,7 +39,8 @@ class LDRModule(LightningModule):
         hyperposterior: Over the shared weights, `sampled` or `point`.
         learning_rate: Of Adam, in prior standard deviations. The sampler sets its own.
         draws: How many draws of the shared weights to keep, if they fit in `megabytes`.
-        chains: Independent chains or restarts, run as one batch and averaged.
+        chains: Independent chains or restarts, run as one batch and averaged. By default one,
+            or up to four on a tiny table.
         sharing: Of the LDR between tasks, `hard`, `soft` or `none`.
         deviation: sigma_Pi under soft sharing. By default it is learned.
         megabytes: The budget for the saved model.
@@ -60,8 +61,8 @@ class LDRModule(LightningModule):
         solver_steps: int = 2,
         hyperposterior: str = "sampled",
         learning_rate: float = 0.05,
-        draws: int = 32,
-        chains: int = 1,
+        draws: int = 24,
+        chains: int | None = None,
         sharing: str = "hard",
         deviation: float | None = None,
         megabytes: float = 250.0,
@@ -103,6 +104,7 @@ class LDRModule(LightningModule):
                 "architecture": asdict(self.architecture_for(self._data)),
                 "columns": list(corpus.schema.columns),
                 "tasks": len(corpus.train),
+                "chains": self.hparams["chains"] or defaults.chains(corpus),
                 "intercept": corpus.base_logit,
             }
         )
@@ -120,7 +122,7 @@ class LDRModule(LightningModule):
             steps=int(steps),
             sampled=settings["hyperposterior"] == "sampled",
             learning_rate=settings["learning_rate"],
-            draws=max(1, draws // settings["chains"]),
+            draws=max(1, draws // len(self.position)),
         )
         self._learner = Learner(self.prior, self.inference, schedule)
         self._generator = torch.Generator(self.device).manual_seed(settings["seed"] + 1)
@@ -130,9 +132,9 @@ class LDRModule(LightningModule):
         else:
             self._state = State(self._state.step, *(x.to(self.device) for x in self._state[1:]))
             # Generators on different kinds of device have states of different sizes.
-            if (saved := self._noise_state) is not None:
-                if saved.shape == self._generator.get_state().shape:
-                    self._generator.set_state(saved.cpu())
+            saved = self._noise_state
+            if saved is not None and saved.shape == self._generator.get_state().shape:
+                self._generator.set_state(saved.cpu())
         self._monitor = Monitor(self._learner, self._state, self._data.corpus)
 
     def training_step(self, batch: Batch) -> None:
@@ -144,8 +146,7 @@ class LDRModule(LightningModule):
         self._monitor.add(diagnostics, len(batch.inputs))
         if schedule.keeps(self._state.step):
             self._draws = [*self._draws, self._state.refuge][-schedule.draws :]
-        interval = self.trainer.log_every_n_steps or schedule.steps
-        if self._state.step % interval == 0 or self._state.step == schedule.steps:
+        if is_logging_step(self.trainer) or self._state.step == schedule.steps:
             self.log_dict(self._monitor.flush(self._state), batch_size=1)
 
     def on_train_end(self) -> None:
@@ -204,7 +205,7 @@ class LDRModule(LightningModule):
             structure["intercept"],
         )
         generator = torch.Generator().manual_seed(settings["seed"])
-        self.position = nn.Parameter(self.prior.initial_position(settings["chains"], generator))
+        self.position = nn.Parameter(self.prior.initial_position(structure["chains"], generator))
 
     @torch.no_grad()
     def _weights(self, draws: list[Tensor]) -> Weights:

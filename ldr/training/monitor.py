@@ -4,6 +4,7 @@ import math
 import time
 
 import torch
+from lightning import Trainer
 
 from ldr.data.corpus import Corpus
 from ldr.errors import LDRError
@@ -12,6 +13,11 @@ from ldr.inference.step import Diagnostics, Learner
 from ldr.model.architecture import Architecture, Weights
 
 _PATIENCE = 20
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return trainer.global_step % (interval or 50) == 0
 
 
 class Monitor:
@@ -70,12 +76,12 @@ def _prior_scales(architecture: Architecture, weights: Weights) -> dict[str, tor
     """Root mean squares. Gaussian labels are standardised, and so are the scales that they set."""
     sizes = [architecture.features, architecture.direct, 1]
     features, direct, intercept = weights["head.factor"].norm(dim=-1).split(sizes, dim=-1)
-    scales = {
+    scales: Weights = {
         "layer1": weights["ldr.weight1"],
         "layer2": weights["ldr.weight2"],
         "head_features": features,
         "head_inputs": direct,
         "head_intercept": intercept,
-        **{name: weights[name] for name in ("noise", "deviation") if name in weights},
     }
+    scales |= {name: weights[name] for name in ("noise", "deviation") if name in weights}
     return {f"prior/{name}": x.square().mean().sqrt() for name, x in scales.items() if x.numel()}

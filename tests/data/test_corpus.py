@@ -110,7 +110,10 @@ def test_an_unseen_level_is_the_average_level_and_is_counted(caplog):
 def test_dates_become_numbers():
     frame, days = table(), pd.Timestamp("2024-01-01") + pd.to_timedelta(range(240), "D")
     expected = corpus(frame.assign(day=range(240))).train.inputs
-    for dates in (days, days.strftime("%Y-%m-%d"), days.strftime("%d/%m/%Y")):
+    for dates in (
+        days,
+        *map(days.strftime, ("%Y/%m/%d", "%d/%m/%Y %H:%M", "%b %d, %Y", "%d-%b-%y")),
+    ):
         torch.testing.assert_close(corpus(frame.assign(day=dates)).train.inputs, expected)
 
 

@@ -37,6 +37,7 @@ SAVED = {
     "capitals": text(FRAME.rename(columns=str.upper)).replace("train", "Train").encode(),
     "index": text(index=True).encode(),
     "spelt missing": text(na_rep="N/A").encode(),
+    "a total": f"{text()}Total,,1,2,,1500\n".encode(),
     "quoted": text(quoting=1).encode(),
     "gzip": gzip.compress(text().encode()),
     "parquet": FRAME.to_parquet(),
@@ -80,6 +81,7 @@ def test_typed_ids_match_the_same_digits_in_text():
     [
         (["1,234.5", "(2.5)", "$3", "4%", "\u22125"], [1234.5, -2.5, 3, 4, -5]),
         (["1.234,5", "2,5", "1 000"], [1234.5, 2.5, 1000]),
+        (["2.5-", "\uff11\uff12", "1\u202f000"], [-2.5, 12, 1000]),
         (["1,234", "1,234,567"], [1234, 1234567]),
     ],
 )
