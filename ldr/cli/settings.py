@@ -65,7 +65,7 @@ class Model(Option):
 
 @dataclass
 class Posterior(Option):
-    solver_steps: int = key(2, "solver steps on the heads in each training step")
+    solver_steps: int = key(3, "solver steps on the heads in each training step")
 
 
 @dataclass

@@ -76,7 +76,8 @@ class Numeric:
         if self.knots:
             inputs.append(np.interp(values, self.knots[0], self.knots[1]))
         if self.missing:
-            inputs.append(2 * (np.isnan(values) - self.missing))
+            # Small, since that a value is missing usually says less than the value would.
+            inputs.append(0.5 * (np.isnan(values) - self.missing))
         out[:] = np.nan_to_num(np.column_stack(inputs))
         return 0
 

@@ -19,7 +19,7 @@ _TARGET_TEMPERATURE = 1.1
 # How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
 _ADAPTING, _SETTLED = (0.01, 0.02), (0.002, 0.005)
 _FIRST_STEP = 0.1
-_LARGEST_STEP = 0.3
+_LARGEST_STEP = 0.15  # twice this biases the scales, before the temperature shows it
 _LARGEST_KICK = 20.0
 
 

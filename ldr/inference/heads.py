@@ -51,7 +51,7 @@ class HeadInference:
 
     architecture: Architecture
     posterior: str = "variational"
-    steps: int = 2
+    steps: int = 3
     """Solver steps in training. Saved heads are solved to convergence."""
 
     def __post_init__(self) -> None:

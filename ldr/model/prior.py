@@ -20,7 +20,7 @@ HYPERPRIORS = ("weak", "flat")
 
 _NOISE_FLOOR = 1e-4
 # How far heads differ, as the s.d. of a logit: on the features, the direct inputs, the intercept.
-_GROUP_MEDIANS = (1.0, 0.2, 0.4)
+_GROUP_MEDIANS = (1.0, 0.5, 1.0)
 _LAYERS = ("ldr.weight1", "ldr.bias1", "ldr.weight2", "ldr.bias2")
 # Scales of whole groups. An optimiser would inflate them to escape the prior, or would switch
 # the features off before the network had learned any.
@@ -128,7 +128,7 @@ class Prior(nn.Module):
         """Every scale here is a logarithm."""
         arch, size, blocks = self.architecture, len(unit), {}
         if arch.sharing != "none":
-            blocks["head.mean"] = _Normal((size,), unit)
+            blocks["head.mean"] = _Normal((size,), 0.4 * unit)
             blocks["head.mean_scales"] = _Normal((3,), 1.0)
             blocks["head.scales"] = _Normal((size,), 0.7, unit.log())
             blocks["head.group_scales"] = _Normal((3,), 1.5, torch.tensor(_GROUP_MEDIANS).log())

@@ -16,7 +16,7 @@ from ldr.errors import check_at_least, check_choice
 from ldr.model.batch import Batch
 from ldr.training import defaults
 
-_MONITORED_TASKS = 500
+_MONITORED_TASKS = 200
 _MONITORED_ROWS = 50_000
 
 

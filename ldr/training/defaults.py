@@ -38,7 +38,7 @@ def chains(corpus: Corpus) -> int:
 
 def steps(stream: BatchStream, architecture: Architecture) -> int:
     """Gaussian heads need one factorisation and no quadrature, so they afford more steps."""
-    usual = 2400 if architecture.likelihood == "gaussian" else 1400
+    usual = 2400 if architecture.likelihood == "gaussian" else 1300
     return max(usual, _FEWEST_PASSES * stream.per_pass)
 
 

@@ -58,7 +58,7 @@ class LDRModule(LightningModule):
         covariance: str = "diagonal",
         hyperprior: str = "weak",
         posterior: str = "variational",
-        solver_steps: int = 2,
+        solver_steps: int = 3,
         hyperposterior: str = "sampled",
         learning_rate: float = 0.05,
         draws: int = 24,

@@ -19,7 +19,7 @@ def test_draws_from_a_strongly_correlated_posterior_have_its_covariance():
     pairs = torch.block_diag(*[torch.tensor([[1, 0.95], [0.95, 1]])] * 50)
     precision = torch.linalg.inv(pairs) / scales[:, None] / scales
     schedule = Schedule(2000, sampled=True, learning_rate=0.05, draws=100)
-    _, draws = run(lambda state: -state.position @ precision, 100, schedule, chains=16)
+    _, draws = run(lambda state: -state.position @ precision, 100, schedule, chains=96)
     standard = torch.cat(draws) / scales
     torch.testing.assert_close(standard.var(0), torch.ones(100), atol=0.2, rtol=0)
     correlations = torch.corrcoef(standard.T).diagonal(1)[::2]

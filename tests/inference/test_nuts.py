@@ -16,18 +16,25 @@ pyro = pytest.importorskip("pyro")
 def test_the_sampled_predictive_matches_nuts():
     frame, _ = Teacher(tasks=8, rows=16, test_rows=16, inputs=2, hidden=3, features=2).sample(0)
     shape = {"hidden": 3, "features": 2, "direct_inputs": 0}
-    module = fit(frame, steps=1000, chains=4, draws=200, **shape)
+    module = fit(frame, steps=600, chains=16, draws=320, **shape)
     ours = module.fitted.predict(frame[frame["split"] == "test"])
 
-    corpus, prior = prepare(read_table(frame), Roles()), module.prior
+    corpus = prepare(read_table(frame), Roles())
     train, test = (tasks.inputs.view(8, 16, 2) for tasks in (corpus.train, corpus.held_out["test"]))
     signs = 2 * corpus.train.labels.view(8, 16) - 1
+    sizes = [6, 3, 6, 2, 4, 2, 3, 2, 3, 2, 8 * 3]
+    unit, group = torch.tensor([0.5**0.5, 0.5**0.5, 1]), torch.tensor([0, 0, 1])
+    typical = torch.tensor([0, 0, corpus.base_logit])
 
     def logits(point, x):
-        w = {k: v[0] for k, v in prior.weights(point[None, : prior.size]).items()}
-        hidden = torch.tanh(x @ w["ldr.weight1"] + w["ldr.bias1"])
-        features = torch.tanh(hidden @ w["ldr.weight2"] + w["ldr.bias2"])
-        heads = w["head.mean"] + point[prior.size :].view(8, 3) @ w["head.factor"].T
+        """The model as docs/method.md states it, from standard normal coordinates."""
+        w1, b1, w2, b2, layers, relevance, mean, means, scale, scales, u = point.split(sizes)
+        s = (torch.special.log_ndtr(layers) / -np.log(2)).rsqrt()
+        x = x * (s[0] / 2**0.5 * (0.5 * relevance).exp())
+        hidden = torch.tanh(x @ w1.view(2, 3) + 0.5 * s[1] * b1)
+        features = torch.tanh(hidden @ (s[2] / 3**0.5 * w2.view(3, 2)) + 0.3 * s[3] * b2)
+        spread = (1.5 * scales[group] + 0.7 * scale).exp()
+        heads = typical + unit * (0.4 * means[group].exp() * mean + spread * u.view(8, 3))
         return (features * heads[:, None, :2]).sum(-1) + heads[:, 2:]
 
     def energy(sample):
@@ -36,8 +43,8 @@ def test_the_sampled_predictive_matches_nuts():
 
     pyro.set_rng_seed(0)
     kernel = pyro.infer.NUTS(potential_fn=energy, max_tree_depth=5)
-    start = {"point": 0.3 * torch.randn(prior.size + 8 * 3)}
-    chain = pyro.infer.MCMC(kernel, 350, 100, initial_params=start, disable_progbar=True)
+    start = {"point": 0.3 * torch.randn(sum(sizes))}
+    chain = pyro.infer.MCMC(kernel, 300, 80, initial_params=start, disable_progbar=True)
     chain.run()
     draws = torch.stack([logits(p, test).sigmoid().flatten() for p in chain.get_samples()["point"]])
     assert draws.mean(0).std() > 0.15  # there is something to agree on

@@ -140,11 +140,11 @@ def test_variational_head_is_the_best_full_covariance_gaussian():
 
 
 @SOLVERS
-def test_the_default_two_steps_give_nearly_the_converged_gradient(solver):
+def test_the_default_three_steps_give_nearly_the_converged_gradient(solver):
     problem = draw(32, 17, tasks=50, scale=0.5)
     exact = solve(solver, *problem)[1].design_gradient
-    quick = solve(solver, *(x.float() for x in problem), steps=2)[1].design_gradient
-    assert (quick - exact).norm() < 0.05 * exact.norm()
+    quick = solve(solver, *(x.float() for x in problem), steps=3)[1].design_gradient
+    assert (quick - exact).norm() < 0.01 * exact.norm()
 
 
 def test_the_safeguard_rescues_a_start_from_which_plain_newton_cycles():

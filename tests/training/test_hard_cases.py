@@ -45,7 +45,7 @@ LEARNABLE = {
     "identical tasks": pd.concat([table(1, 60).assign(task=i) for i in range(8)]),
     "one task": table(1, 200),
     "fewer tasks than features": table(2, 100),
-    "one row a task": table().assign(task=range(240)),
+    "one row a task": table(12, 80).assign(task=range(960)),
     "a thousand levels": table(40, 100).assign(code=[f"c{i // 4}" for i in RNG.permutation(4000)]),
 }
 
@@ -78,15 +78,30 @@ def test_rare_positives_keep_their_base_rate(posterior):
     assert overall["mean_prediction"] == pytest.approx(rate, rel=0.25)
 
 
+def with_signal():
+    frame = table(12, 40)
+    return frame, np.repeat(np.linspace(-1, 1, 12), 40) * frame["x1"] + frame["x2"]
+
+
 @pytest.mark.parametrize("posterior", POSTERIORS)
-@pytest.mark.parametrize("kind", ["nearly noiseless", "heavy-tailed", "counts"])
-def test_awkward_numeric_labels(kind, posterior):
-    rng, frame = np.random.default_rng(0), table(12, 40)
-    signal = np.repeat(rng.standard_normal(12), 40) * frame["x1"] + frame["x2"]
-    labels, bound = {
-        "nearly noiseless": (np.float32(signal + 1e-6 * rng.standard_normal(480)), 0.01),
-        "heavy-tailed": (3 * signal + rng.standard_t(2, 480), 0.8),
-        "counts": (rng.poisson(np.exp(1 + signal / 2)), 0.8),
-    }[kind]
-    overall = scores(frame.assign(label=labels), steps=200, posterior=posterior)
-    assert np.isfinite(overall["log_loss"]) and overall["rmse"] < bound * labels.std()
+@pytest.mark.parametrize("kind", ["heavy-tailed", "counts"])
+def test_awkward_numeric_labels_still_give_their_mean(kind, posterior):
+    rng, (frame, signal) = np.random.default_rng(0), with_signal()
+    mean = 3 * signal if kind == "heavy-tailed" else np.exp(2 + signal / 2)
+    labels = mean + rng.standard_t(2, 480) if kind == "heavy-tailed" else rng.poisson(mean)
+    model = fit(frame.assign(label=labels), steps=150, posterior=posterior).fitted
+    errors = (model.predict(frame)["prediction"] - mean)[frame["split"] == "test"]
+    assert errors.abs().mean() < 0.3 * mean.std()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"posterior": p, "hyperposterior": "point", "steps": 300} for p in POSTERIORS]
+    + [{"hyperposterior": "sampled", "steps": 2400}],
+    ids=[*POSTERIORS, "sampled"],
+)
+def test_nearly_noiseless_labels_in_float32(settings):
+    frame, signal = with_signal()
+    frame["label"] = np.float32(signal + 1e-6 * np.random.default_rng(0).standard_normal(480))
+    overall = scores(frame, **settings)
+    assert overall["log_loss"] < -3 and overall["rmse"] < 0.01 * signal.std()
