@@ -1,4 +1,4 @@
-"""Writes that either finish or leave what was there."""
+"""Paths, and writes that either finish or leave what was there."""
 
 import os
 import shutil
@@ -8,6 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ldr.errors import LDRError
+
+
+def expand(path: str | Path) -> Path:
+    """Expand ~ and, unlike `Path.expanduser`, take an unknown ~name as typed."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _command_parser(command).parse_intermixed_args(words[1:])
     try:
         _run(command, arguments)
-    except LDRError as error:
+    except (LDRError, OSError) as error:
         print(f"ldr {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -22,6 +22,7 @@ from ldr.cli.folders import fresh_folder
 from ldr.cli.settings import COMMANDS, GROUPS
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
+from ldr.files import expand
 
 
 class Job(NamedTuple):
@@ -35,7 +36,7 @@ def jobs(
     """Compose every job before the first one runs, so that a mistake costs no training."""
     known = _known_keys(command)
     try:
-        user = _read_user_config(folder, name)
+        user = _read_user_config(folder, name, known)
         choices = [_sweep(word, known) if multirun else [word] for word in overrides]
         found = [
             Job(list(words), _compose(command, list(words), known, folder, user))
@@ -43,6 +44,8 @@ def jobs(
         ]
     except (HydraException, OmegaConfBaseException) as error:
         raise LDRError(_explain(error, command)) from error
+    if not found:
+        raise LDRError("The sweep is empty.")
     if multirun:
         root = found[0].config.out or fresh_folder(command)
         for number, job in enumerate(found):
@@ -110,7 +113,10 @@ def _compose(
     given = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}
     for_hydra = []
     if command == "train":
+        if nulls := [group for group in GROUPS if given.get(group) == "null"]:
+            raise LDRError(f"{nulls[0]} must be one of {', '.join(GROUPS[nulls[0]])}.")
         chosen = _implied_groups(given, user)
+        user = _without_overruled(user, chosen | given)
         for_hydra = [f"{group}={option}" for group, option in chosen.items() if group not in given]
         if (chosen | given).get("data") != "table":  # the teacher's data.features is a number
             known = known | dict(keys(GROUPS["data"]["teacher"][0], "data."))
@@ -151,20 +157,40 @@ def _implied_groups(given: dict[str, str], user: DictConfig) -> dict[str, str]:
     return chosen
 
 
-def _read_user_config(folder: str | None, name: str | None) -> DictConfig:
+def _without_overruled(user: DictConfig, chosen: dict[str, str]) -> DictConfig:
+    """A file's settings for one choice of a group must not undo the choice of another."""
+    kept = user.copy()
+    for group in GROUPS:
+        node = user.get(group)
+        if isinstance(node, DictConfig) and "name" in node and node.name != chosen[group]:
+            del kept[group]
+    return kept
+
+
+def _read_user_config(
+    folder: str | None, name: str | None, known: dict[str, Field[Any]]
+) -> DictConfig:
     """Read here and not by Hydra, for which a packaged file of the same name would win."""
-    if folder is not None and not Path(folder).expanduser().is_dir():
+    if folder is not None and not expand(folder).is_dir():
         raise LDRError(f"--config-dir {folder} is not a folder.")
     if name is None:
         return DictConfig({})
-    path = Path(folder or ".").expanduser() / Path(name).expanduser()
+    path = expand(folder or ".") / expand(name)
     path = path if path.is_file() or path.suffix in (".yaml", ".yml") else Path(f"{path}.yaml")
     try:
         config = OmegaConf.load(path)
+        as_text = OmegaConf.create(yaml.load(path.read_bytes(), yaml.BaseLoader) or {})
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise LDRError(f"Cannot read the settings in {path}: {error}") from error
     if not isinstance(config, DictConfig):
         raise LDRError(f"{path} must map settings to values.")
+    for group in GROUPS:
+        if isinstance(choice := config.get(group), str):
+            config[group] = {"name": choice}
+    for key in known:  # YAML would read a column named 007 as 7
+        value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+        if _is_verbatim(key, known) and value is not None and not isinstance(value, str):
+            OmegaConf.update(config, key, OmegaConf.select(as_text, key), merge=False)
     return config
 
 
@@ -175,7 +201,7 @@ def _register(command: str, user: DictConfig, folder: str | None) -> None:
         for name, (schema, _) in options.items():
             store.store(name, schema(name=name), group=f"schema/{group}", package=group)
     store.store("_user", user)
-    search = [f"file://{Path(folder).expanduser().resolve()}"] if folder else []
+    search = [f"file://{expand(folder).resolve()}"] if folder else []
     store.store("_job", {"defaults": [command, "_user", "_self_"], "hydra": {"searchpath": search}})
 
 

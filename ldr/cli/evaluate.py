@@ -3,27 +3,25 @@
 import json
 
 from ldr.cli import terminal
-from ldr.cli.folders import METRICS, holds_run, output_path
+from ldr.cli.folders import METRICS, begins_with, check_replaceable, holds_run, output_path
 from ldr.cli.inputs import model_and_table
 from ldr.cli.settings import Evaluate
-from ldr.errors import LDRError
 from ldr.evaluation.scores import evaluate
 from ldr.files import write_text
 
 _BY_TASK = "tasks.csv"
+# How each output begins, which tells it from a user's file of the same name.
+_OUTPUTS = {METRICS: '{\n  "log_loss"', _BY_TASK: "task,rows,training_rows,known_task,"}
 
 
 def run(config: Evaluate) -> None:
     out = output_path(config.out, "evaluate")
-    taken = [name for name in (METRICS, _BY_TASK) if (out / name).exists()]
-    if taken and not config.overwrite and (holds_run(out) or len(taken) == 1):
-        raise LDRError(
-            f"{out} has a {taken[0]} that `ldr evaluate` did not write. "
-            "Choose another out, or add overwrite=true to replace it."
-        )
+    for name, start in _OUTPUTS.items():
+        ours = begins_with(out / name, start) and not holds_run(out)
+        check_replaceable(out / name, ours or config.overwrite, config.data.path)
     model, table = model_and_table(config.run, config.data)
     with terminal.progress_bars() as bar:
-        overall, by_task = evaluate(model, table, bar("Scoring"))
+        overall, by_task = evaluate(model, table, config.data.split == "", bar("Scoring"))
     # This table is for people, whose spreadsheets would run such an id as a formula.
     formulas = by_task["task"].str.match(r"[=+@-]") & ~by_task["task"].str.fullmatch(r"[+-][\d.]+")
     by_task["task"] = by_task["task"].mask(formulas, "'" + by_task["task"])

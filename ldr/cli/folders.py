@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ldr.errors import LDRError
-from ldr.files import remove
+from ldr.files import expand, remove
 
 CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
 TEACHER = "teacher.parquet"
@@ -21,14 +21,34 @@ def fresh_folder(command: str) -> Path:
 
 
 def output_path(out: str | None, command: str) -> Path:
-    return Path(out).expanduser() if out else fresh_folder(command)
+    return expand(out) if out else fresh_folder(command)
 
 
 def holds_run(folder: Path) -> bool:
     return (folder / "model" / "model.json").exists() or (folder / CHECKPOINT).exists()
 
 
-def check_free(folder: Path, overwrite: bool) -> None:
+def begins_with(path: Path, text: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(text)) == text
+
+
+def check_replaceable(path: Path, allowed: bool, table: str | None) -> None:
+    """An output may take the place of a file only if that is allowed, and never of the input."""
+    if not path.exists():
+        return
+    if table is not None and expand(table).resolve().is_relative_to(path.resolve()):
+        raise LDRError(f"Writing {path} would destroy the input table. Choose another out.")
+    if not allowed:
+        raise LDRError(
+            f"{path} exists, and this command did not write it. "
+            "Choose another out, or add overwrite=true to replace it."
+        )
+
+
+def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
     if folder.exists() and not folder.is_dir():
         raise LDRError(f"out={folder} is a file. Name a folder.")
     taken = [name for name in _RUN if (folder / name).exists()]
@@ -37,8 +57,11 @@ def check_free(folder: Path, overwrite: bool) -> None:
             f"{folder} already holds a run ({', '.join(taken)}). "
             "Choose another out, or add overwrite=true to replace it."
         )
-    if taken and not (folder / EVENTS).exists() and not holds_run(folder):
-        raise LDRError(f"{folder} has a {taken[0]} that is not a run's. Choose another out.")
+    a_run = holds_run(folder) or begins_with(folder / CONFIG, "out: ")
+    for name in taken:
+        if not a_run or (name == "model" and not (folder / name / "model.json").exists()):
+            raise LDRError(f"{folder} has a {name} that is not a run's. Choose another out.")
+        check_replaceable(folder / name, True, table)
 
 
 @contextmanager

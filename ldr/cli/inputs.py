@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ldr.cli.settings import NewRows
-from ldr.data.reader import read_table
 from ldr.data.table import Table
 from ldr.fitted.model import FittedModel, load
 
@@ -11,11 +10,12 @@ from ldr.fitted.model import FittedModel, load
 def model_and_table(run: str, data: NewRows) -> tuple[FittedModel, Table]:
     """Columns are named as in the run, unless `data` names them otherwise."""
     model = load(run)
-    renamed = {
-        k: v for k in ("task", "label", "split") if (v := getattr(data, k, None)) is not None
-    }
-    roles = replace(model.schema.roles, **renamed)
-    table = read_table(data.path, roles.task, data.decimal)
+    roles = model.schema.roles
+    names = {key: getattr(data, key, None) for key in ("task", "label", "split")}
+    renamed = {key: name for key, name in names.items() if name}
+    schema = replace(model.schema, roles=replace(roles, **renamed))
+    table = schema.read(data.path, data.decimal)
     if "split" not in renamed and roles.split and table.find(roles.split) is None:
-        roles = replace(roles, split=None)  # new rows need not come with a split
-    return replace(model, schema=replace(model.schema, roles=roles)), table
+        # New rows need not come with a split.
+        schema = replace(schema, roles=replace(schema.roles, split=None))
+    return replace(model, schema=schema), table

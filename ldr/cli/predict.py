@@ -6,11 +6,10 @@ from typing import Literal
 import pandas as pd
 
 from ldr.cli import terminal
-from ldr.cli.folders import output_path
+from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.inputs import model_and_table
 from ldr.cli.settings import Predict
 from ldr.data.labels import BinaryLabel
-from ldr.errors import LDRError
 from ldr.files import replacing
 
 _COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
@@ -20,11 +19,8 @@ def run(config: Predict) -> None:
     out = output_path(config.out, "predict")
     if out.is_dir() or not out.suffix:
         out /= "predictions.csv"
-    if out.exists() and not config.overwrite and not _replaceable(out):
-        raise LDRError(
-            f"{out} exists and is not a file of predictions. "
-            "Choose another out, or add overwrite=true to replace it."
-        )
+    if out.exists():
+        check_replaceable(out, config.overwrite or _holds_predictions(out), config.data.path)
     model, table = model_and_table(config.run, config.data)
     with terminal.progress_bars() as bar:
         predictions = model.predict_table(table, progress=bar("Predicting"))
@@ -50,8 +46,8 @@ def _separator(path: Path) -> str:
     return "\t" if ".tsv" in path.suffixes else ","
 
 
-def _replaceable(path: Path) -> bool:
-    """Empty files and earlier predictions are; a user's table is not."""
+def _holds_predictions(path: Path) -> bool:
+    """Or nothing at all."""
     try:
         if path.stat().st_size == 0:
             return path.is_file()

@@ -35,7 +35,7 @@ def scores(overall: dict[str, Any]) -> None:
     title = "In-sample" if overall["in_sample"] else overall["split"].capitalize()
     item("Scores" if title == "All" else title, f"{', '.join(shown)}, {where}")
     if overall["in_sample"]:
-        item("", "These rows were trained on. Add a split column for held-out scores.")
+        item("", "Training rows are among these. Held-out scores need rows whose split is test.")
     if overall["unknown_tasks"]:
         item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
 

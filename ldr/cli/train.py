@@ -35,7 +35,7 @@ _VALIDATIONS = 10
 def run(config: Train) -> None:
     started = time.perf_counter()
     out = folders.output_path(config.out, "train")
-    folders.check_free(out, config.overwrite)
+    folders.check_free(out, config.overwrite, getattr(config.data, "path", None))
     check_at_least("trainer.max_steps", config.trainer.max_steps, 1)
     check_choice("trainer.precision", config.trainer.precision, LDRModule.PRECISIONS)
     check_at_least("trainer.threads", config.trainer.threads, 1)
@@ -165,6 +165,8 @@ def _fit(
             trainer.fit(module, datamodule=data)
         except SIGTERMException:  # which would exit with status 0
             raise SystemExit(143) from None
+        except SystemExit as error:  # Lightning's answer to Ctrl-C
+            raise KeyboardInterrupt from error
         finally:
             torch.set_num_threads(threads)
 

@@ -58,7 +58,7 @@ def prepare(
         raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
     label = fit_label(rows, roles.label_column(table), likelihood, positive)
     codings, left_out = fit_features(rows, roles, features, ignore, categorical)
-    schema = Schema(roles, codings, label)
+    schema = Schema(roles, codings, label, table.decimal)
     ids = pd.Index(roles.task_ids(rows).unique())
 
     def tasks(part: Table) -> Tasks:

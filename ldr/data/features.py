@@ -55,8 +55,8 @@ class Numeric:
         tamed = present.clip(low - reach, high + reach)  # an outlier must not set the scale
         centre, scale = tamed.mean(), tamed.std() or 1.0
         distinct = np.unique(present)
-        if len(distinct) == 2:  # a rare flag would otherwise become a large input
-            scale = np.ptp(distinct) / 2
+        if len(distinct) <= 2:  # a rare flag would otherwise become a large input
+            scale = np.ptp(distinct) / 2 or 1.0
         standard = (tamed - centre) / scale
         skewed = len(distinct) > 5 and (abs(np.mean(standard**3)) > 1 or np.mean(standard**4) > 6)
         knots = _normal_scores(present) if skewed else []

@@ -14,27 +14,32 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from ldr.data.table import Table, name_key
+from ldr.data.table import Table, decimal_mark, name_key
 from ldr.errors import LDRError, check_choice, listing
+from ldr.files import expand
 
 Source = str | Path | pd.DataFrame
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50
-_SAMPLE_ROWS = 5000
 _UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
 
 
-def read_table(source: Source, task: str = "task", decimal: str | None = None) -> Table:
+def read_table(
+    source: Source, task: str = "task", decimal: str | None = None, usual_decimal: str | None = None
+) -> Table:
     """Read a frame, a delimited text file, or a Parquet file or folder.
 
-    The name of the `task` column locates the header below any title rows.
+    The name of the `task` column locates the header below any title rows. `usual_decimal`
+    settles the decimal mark where neither `decimal` nor the cells do.
     """
     if decimal is not None:
         check_choice("data.decimal", decimal, (".", ","))
     if isinstance(source, pd.DataFrame):
-        return Table(_tidy(source, "the data frame"), "the data frame", decimal or ".")
-    path = Path(source).expanduser()
+        return Table(
+            _tidy(source, "the data frame"), "the data frame", decimal or usual_decimal or "."
+        )
+    path = expand(source)
     try:
         frame = _read_parquet(path) if _is_parquet(path) else _read_text(path, task)
     except FileNotFoundError:
@@ -42,7 +47,7 @@ def read_table(source: Source, task: str = "task", decimal: str | None = None) -
     except (OSError, EOFError, UnicodeError, zlib.error, csv.Error, pa.ArrowException) as error:
         raise LDRError(f"Cannot read {path}: {error}") from error
     frame = _tidy(frame, str(path))
-    return Table(frame, str(path), decimal or _decimal_mark(frame, str(path), task))
+    return Table(frame, str(path), decimal or _decimal_mark(frame, str(path), task, usual_decimal))
 
 
 def _is_parquet(path: Path) -> bool:
@@ -67,7 +72,8 @@ def _read_text(path: Path, task: str) -> pd.DataFrame:
     uneven = []
 
     def skip(row: pyarrow.csv.InvalidRow) -> str:
-        if row.text.strip(delimiter + ' \t"') and not row.text.startswith("#"):
+        comment = row.text.startswith("#") and row.actual_columns == 1
+        if row.text.strip(delimiter + ' \t"') and not comment:
             uneven.append(row)
             return "error"
         return "skip"
@@ -92,12 +98,30 @@ def _read_text(path: Path, task: str) -> pd.DataFrame:
             "an unclosed quote or a cut-off line."
         ) from None
     frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+    _check_quotes(frame, text, delimiter, path)
     # Spreadsheets leave blank rows, and joined files repeat their header.
     blank = repeated = pd.Series(True, frame.index)
     for name, title in zip(names, header, strict=True):
         cells = frame[name].str.strip()
         blank, repeated = blank & (cells == ""), repeated & (cells == title.strip())
     return frame[~(blank | repeated)].set_axis(header, axis=1)
+
+
+def _check_quotes(frame: pd.DataFrame, text: str, delimiter: str, path: Path) -> None:
+    """A stray quote can swallow whole rows into one cell and still leave the table even."""
+    if '"' not in text or frame.empty:
+        return
+    for name in frame:
+        cells = frame[name][frame[name].str.contains("\n", regex=False)]
+        breaks = cells.str.count("\n")
+        rows = (breaks > 1) & (
+            cells.str.count(re.escape(delimiter)) == breaks * (frame.shape[1] - 1)
+        )
+        unclosed = (cells.index == frame.index[-1]) & (name == frame.columns[-1])
+        if (bad := rows | (unclosed & (not text.rstrip().endswith('"')))).any():
+            raise LDRError(
+                f"{path}, row {int(bad.idxmax()) + 1}: a quote is not closed on its line."
+            )
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -153,27 +177,18 @@ def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def _decimal_mark(frame: pd.DataFrame, source: str, task: str) -> str:
-    """Whichever mark the cells that can be read only one way have."""
-    sample: pd.DataFrame = frame.iloc[:: len(frame) // _SAMPLE_ROWS + 1].select_dtypes("string")
-    columns = [sample[name] for name in sample if name_key(name) != name_key(task)]
-    if not columns:
-        return "."
-    cells = pd.concat(columns).dropna().str.strip(" +-()$€£¥%\u00a0\u2212")
-
-    def count(pattern: str) -> int:
-        return int(cells.str.fullmatch(pattern).sum())
-
-    def votes(mark: str, other: str) -> int:
-        decimals = count(rf"[\d{other}' ]*[{mark}]\d+([eE][+-]?\d+)?")
-        doubtful = count(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
-        return decimals - doubtful + count(rf"[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}")
-
-    point, comma = votes(".", ","), votes(",", ".")
-    doubtful = cells[cells.str.fullmatch(r"[1-9]\d{0,2},\d{3}")]
-    if point == comma == 0 and len(doubtful):
-        raise LDRError(
-            f"{source}: the comma in {doubtful.iloc[0]!r} could mark decimals or thousands. "
-            "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
-        )
-    return "," if comma > point else "."
+def _decimal_mark(frame: pd.DataFrame, source: str, task: str, usual: str | None) -> str:
+    """The mark for columns that do not show their own: that of the others, or the usual one."""
+    text: pd.DataFrame = frame.select_dtypes("string")
+    columns = [cells for name, cells in text.items() if name_key(name) != name_key(task)]
+    shown = {decimal_mark(cells) for cells in columns} - {None}
+    if shown or usual:
+        return "," if (shown or {usual}) == {","} else "."
+    for cells in columns:
+        doubtful = cells[cells.str.fullmatch(r"\W*[1-9]\d{0,2},\d{3}\W*").fillna(False)]
+        if len(doubtful):
+            raise LDRError(
+                f"{source}: the comma in {doubtful.iloc[0]!r} could mark decimals or thousands. "
+                "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
+            )
+    return "."

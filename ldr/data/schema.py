@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ldr.data.features import Category, Feature, Numeric, fit_feature
 from ldr.data.labels import BinaryLabel, Label, NumericLabel, has_label
+from ldr.data.reader import Source, read_table
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
 
@@ -82,11 +83,16 @@ class Schema:
     roles: Roles
     features: list[Feature]
     label: Label
+    decimal: str
+    """The training table's decimal mark, for later tables that do not show theirs."""
 
     @property
     def columns(self) -> tuple[int, ...]:
         """The feature behind each input."""
         return tuple(i for i, feature in enumerate(self.features) for _ in range(feature.width))
+
+    def read(self, source: Source, decimal: str | None = None) -> Table:
+        return read_table(source, self.roles.task, decimal, self.decimal)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
         inputs = np.empty((len(table), len(self.columns)), np.float32)
@@ -112,7 +118,12 @@ class Schema:
             return {"kind": kinds[type(coding)], **asdict(coding)}
 
         features = [tagged(feature) for feature in self.features]
-        return {"roles": asdict(self.roles), "features": features, "label": tagged(self.label)}
+        return {
+            "roles": asdict(self.roles),
+            "features": features,
+            "label": tagged(self.label),
+            "decimal": self.decimal,
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
@@ -120,7 +131,7 @@ class Schema:
             return _KINDS[tagged["kind"]](**{k: v for k, v in tagged.items() if k != "kind"})
 
         features = [build(feature) for feature in data["features"]]
-        return cls(Roles(**data["roles"]), features, build(data["label"]))
+        return cls(Roles(**data["roles"]), features, build(data["label"]), data["decimal"])
 
 
 def fit_features(

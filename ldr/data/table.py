@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ldr.errors import LDRError, listing
 
+_SAMPLE_ROWS = 2000
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
 # These may be real categories, so they are missing only among numbers.
 _NO_NUMBER = ("none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".")
@@ -28,6 +29,7 @@ class Table:
     """Indexed by row number, from one below the header."""
     source: str
     decimal: str = "."
+    """The decimal mark of columns whose cells can be read either way."""
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -88,10 +90,11 @@ class Table:
             return cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool)
         text = self.text(column).str.lower()
         missing = text.isin(_MISSING + _NO_NUMBER)
-        if self.decimal == "." and (plain := _as_floats(text.mask(missing))) is not None:
+        decimal = decimal_mark(text) or self.decimal
+        if decimal == "." and (plain := _as_floats(text.mask(missing))) is not None:
             return plain, np.zeros(len(cells), bool)
-        text = _plain_numbers(text, self.decimal)
-        valid = text.str.fullmatch(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)")
+        text = _plain_numbers(text, decimal)
+        valid = text.str.fullmatch(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
         values = _as_floats(text.where(valid))
         assert values is not None
         return values, ~(valid | missing).to_numpy(bool)
@@ -104,6 +107,20 @@ class Table:
         if (huge := np.abs(values) > 1e150).any():
             self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
         return values
+
+
+def decimal_mark(text: pd.Series) -> str | None:
+    """The mark shown by the cells that can be read only one way, if there are any."""
+    cells = text.iloc[:: len(text) // _SAMPLE_ROWS + 1].dropna().str.strip(" +-()$€£¥%\u00a0\u2212")
+
+    def votes(mark: str, other: str) -> int:
+        decimals = rf"[\d{other}' ]*[{mark}]\d+([eE][+-]?\d+)?"
+        millions = rf"[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}"
+        doubtful = cells.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
+        return int((cells.str.fullmatch(f"({decimals}|{millions})") & ~doubtful).sum())
+
+    point, comma = votes(".", ","), votes(",", ".")
+    return "," if comma > point else "." if point else None
 
 
 def _as_floats(text: pd.Series) -> NDArray[np.float64] | None:

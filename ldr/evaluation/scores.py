@@ -18,15 +18,21 @@ class Scores(NamedTuple):
     by_task: pd.DataFrame
 
 
-def evaluate(model: FittedModel, table: Table, progress: Progress | None = None) -> Scores:
-    """Score the `test` rows, or all labelled rows if the table has no split."""
+def evaluate(
+    model: FittedModel, table: Table, every_row: bool = False, progress: Progress | None = None
+) -> Scores:
+    """Score the `test` rows; or all labelled rows, if asked or if the table has no split."""
     splits = model.schema.roles.labelled_splits(table)
-    if "test" in splits:
-        return score(model, splits["test"], "test", in_sample=False, progress=progress)
-    if "all" in splits:
-        return score(model, splits["all"], "all", _trained_on(model, splits["all"]), progress)
     if not splits:
         raise LDRError(f"{table.source} has no labelled rows to score.")
+    if every_row or "all" in splits:
+        numbers = np.concatenate([part.frame.index for part in splits.values()])
+        in_sample = any(_trained_on(model, splits[k]) for k in ("train", "all") if k in splits)
+        return score(
+            model, table.where(table.frame.index.isin(numbers)), "all", in_sample, progress
+        )
+    if "test" in splits:
+        return score(model, splits["test"], "test", in_sample=False, progress=progress)
     raise LDRError(
         f"{table.source} has no labelled rows whose split is test. "
         "To score every labelled row, set data.split= (to nothing)."

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ldr.data.batching import sweep
-from ldr.data.reader import Source, read_table
+from ldr.data.reader import Source
 from ldr.data.table import Table
 from ldr.data.tasks import Indices, Tasks
+from ldr.files import expand
 from ldr.fitted.format import Contents, read_model, write_model
 from ldr.inference import predictive
 
@@ -39,14 +40,14 @@ class FittedModel(Contents):
         The columns are `task`, `prediction`, `std`, `lower` and `upper` (a 90% interval), and
         `known_task`, which is false where the learned prior had to answer.
         """
-        predictions = self.predict_table(read_table(frame, self.schema.roles.task))
+        predictions = self.predict_table(self.schema.read(frame))
         if isinstance(frame, pd.DataFrame):
             return predictions.set_axis(frame.index)
         return predictions.reset_index(drop=True)
 
     def save(self, directory: str | Path) -> None:
         """Write the model to `directory/model`, replacing any there only once it is whole."""
-        write_model(self, Path(directory).expanduser())
+        write_model(self, expand(directory))
 
     def predict_table(
         self, table: Table, scored: bool = False, progress: Progress | None = None
@@ -83,7 +84,11 @@ class FittedModel(Contents):
     def task_numbers(self, table: Table) -> Indices:
         """Each row's position in `tasks`, or -1."""
         ids = pd.Index(self.schema.roles.task_ids(table))
-        return self.tasks.index.get_indexer(ids).astype(np.int64)
+        numbers = self.tasks.index.get_indexer(ids)
+        if table.frame[self.schema.roles.task_column(table)].dtype.kind == "f":
+            # A float cannot say whether it was typed as 7 or as 7.0.
+            numbers = np.where(numbers < 0, self.tasks.index.get_indexer(ids + ".0"), numbers)
+        return numbers.astype(np.int64)
 
     def _mixtures(
         self, inputs: Tensor, numbers: Indices
@@ -105,4 +110,4 @@ class FittedModel(Contents):
 
 def load(directory: str | Path) -> FittedModel:
     """Open a run folder, or a folder written by `FittedModel.save`. Nothing in it is executed."""
-    return FittedModel(**vars(read_model(Path(directory).expanduser())))
+    return FittedModel(**vars(read_model(expand(directory))))

@@ -1,5 +1,6 @@
 """One checkpoint file, replaced atomically."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from ldr.training.monitor import is_logging_step
 
 
 class AtomicCheckpoint(Callback):
-    """Save every so many seconds, and at the end before the final pass.
+    """Save early, then every so many seconds, and at the end before the final pass.
 
     Lightning's own writes are not atomic across file systems, and swallow a PermissionError.
     """
 
     def __init__(self, path: Path, seconds: float) -> None:
         self.path, self.seconds = path, seconds
-        self._saved = time.monotonic()
+        self._saved = -math.inf
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # Only just after a logging step is the loss known to have been finite.

@@ -2,6 +2,7 @@
 
 from ldr.data.batching import BatchStream
 from ldr.data.corpus import Corpus
+from ldr.errors import LDRError
 from ldr.model.architecture import Architecture
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
@@ -23,6 +24,11 @@ def architecture(
     # The heads see a column's inputs together or not at all.
     ends = [i for i in range(inputs + 1) if i in (0, inputs) or columns[i] != columns[i - 1]]
     direct = max(end for end in ends if end <= direct_inputs)
+    if direct < inputs and not features:
+        raise LDRError(
+            f"With no LDR the heads must see all {inputs:,} inputs, but direct_inputs is "
+            f"{direct_inputs}. Raise model.direct_inputs, or leave out columns with many levels."
+        )
     return Architecture(inputs, hidden if features else 0, features, direct, likelihood, sharing)
 
 

@@ -236,6 +236,8 @@ def _check_settings(settings: Any) -> None:
         check_at_least(name, settings[name], 1)
     for name in ("features", "direct_inputs", "learning_rate", "deviation", "megabytes", "seed"):
         check_at_least(name, settings[name], 0)
+    if settings["seed"] >= 2**63:
+        raise LDRError("seed must be below 2**63.")
     if settings["deviation"] is not None and settings["sharing"] != "soft":
         raise LDRError("deviation applies to sharing=soft only.")
     if settings["hyperprior"] == "flat" and settings["hyperposterior"] == "sampled":

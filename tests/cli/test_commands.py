@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pandas as pd
@@ -125,13 +126,22 @@ def test_a_multirun_gives_each_job_a_folder(run):
         ("train trainer.precision=16", "trainer.precision must be one of"),
         ("predict run=absent data.path=rows.csv", "absent does not exist"),
         ("predict run=run data.path=infinite.csv", "is infinite"),
-        ("predict run=run data.path=rows.csv out=rows.csv", "not a file of predictions"),
+        ("predict run=run data.path=rows.csv out=infinite.csv", "did not write"),
+        ("predict run=run data.path=rows.csv out=rows.csv overwrite=true", "destroy the input"),
+        ("evaluate run=run data.path=rows.csv out=mine", "did not write"),
+        ("train data.path=rows.csv out=mine overwrite=true", "not a run's"),
+        ("train data.path=rows.csv model=linear model.direct_inputs=2", "all 5 inputs"),
+        ("train data.path=~nobody-here/rows.csv", "There is no file"),
+        (f"train seed={2**70}", "seed must be below"),
         ("evaluate run=run data.path=rows.csv data.label=y", "no column 'y'"),
         ("evaluate run=run data.path=rows.csv out=run", "did not write"),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause_and_changes_nothing(run, capsys, command, message):
     FRAME.assign(x1=float("inf")).to_csv("infinite.csv", index=False)
+    Path("mine/model").mkdir(parents=True)
+    for name in ("metrics.json", "tasks.csv", "model/net.py"):
+        Path("mine", name).write_text("mine")
     before = contents(".")
     assert main(command.split()) == 2
     assert message in capsys.readouterr().err
@@ -158,6 +168,18 @@ def test_overwrite_replaces_a_run_only_once_the_new_one_is_made(run, monkeypatch
     after = contents("run")
     assert len(after) == len(before) and after[Path("run/notes.txt")] == b"mine"
     assert after[Path("run/metrics.json")] != before[Path("run/metrics.json")]
+
+
+def test_ctrl_c_exits_130_and_leaves_the_first_checkpoint(monkeypatch):
+    def interrupt(self, trainer, *_):
+        if trainer.global_step == 60:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(train._Progress, "on_train_batch_end", interrupt)
+    handler = signal.getsignal(signal.SIGINT)  # Lightning leaves it ignored
+    assert main(["train", "data.tasks=3", "out=run"]) == 130
+    signal.signal(signal.SIGINT, handler)
+    assert torch.load("run/last.ckpt", weights_only=True)["global_step"] == 50
 
 
 def test_ids_stay_joinable_in_predictions_and_are_inert_in_the_table_for_people(run):

@@ -56,6 +56,8 @@ def test_the_command_and_the_library_have_the_same_defaults():
         ("data=teacher data.path=x", "data.path applies to data=table only"),
         ("sharing.deviation=1", "applies to sharing=soft only"),
         ("seed=1,2", "--multirun"),
+        ("model=null", "model must be one of"),
+        ("-m seed=range(0,0)", "sweep is empty"),
         ("rows.csv", "KEY=VALUE"),
         ("--config absent", "Cannot read the settings in absent.yaml"),
     ],
@@ -72,6 +74,14 @@ def test_a_users_yaml_is_checked_and_yields_to_the_command_line():
     Path("train.yaml").write_text("model: {hiden: 5}")
     with pytest.raises(ldr.LDRError, match=r"no setting model\.hiden"):
         config(name="train.yaml")
+
+
+def test_a_users_yaml_keeps_names_as_typed_and_its_choices_can_be_overruled():
+    text = "data: {path: a, label: 007, ignore: [1.10]}\nmodel: baxter\nposterior: {name: map}"
+    Path("mine.yaml").write_text(text)
+    composed = config("posterior=laplace", name="mine.yaml")
+    assert (composed.data.label, composed.data.ignore) == ("007", ["1.10"])
+    assert (composed.model.direct_inputs, composed.posterior.name) == (0, "laplace")
 
 
 def test_a_users_folder_adds_experiments():

@@ -81,6 +81,11 @@ def test_an_outlier_neither_flattens_the_others_nor_stays_huge():
     assert inputs[1:].std() > 0.5 and inputs[0] < 40
 
 
+def test_a_column_with_one_value_and_gaps_keeps_a_sane_scale():
+    schema = corpus(table().assign(x1=[0.1, 0.1, np.nan] * 80)).schema
+    assert schema.inputs(read_table(table().assign(x1=0.2)))[:, 0].abs().max() < 1
+
+
 def test_columns_without_information_are_named_and_left_out():
     frame = table().assign(same=3, blank=None, id=range(240), note=[f"n{i}" for i in range(240)])
     assert corpus(frame).left_out == {

@@ -90,6 +90,17 @@ def test_numbers_as_spreadsheets_write_them(cells, expected):
     assert values.tolist() == expected and not stray.any()
 
 
+def test_one_columns_commas_do_not_rescale_another():
+    content = 'task,x,tags\na,0.542,"1,2"\na,3.245,"3,4"\na,2.5,"line\nbreak, too"\n'
+    assert read(content).numbers("x")[0].tolist() == [0.542, 3.245, 2.5]
+
+
+def test_later_tables_are_read_with_the_training_tables_decimal_mark():
+    schema = prepare(read(SAVED["semicolons and decimal commas"]), Roles()).schema
+    Path("later").write_text("task;x\na;5.200\n")
+    assert schema.read("later").numbers("x")[0].tolist() == [5200]
+
+
 def test_a_doubtful_comma_is_refused_until_it_is_settled():
     content = "task;x\na;1,234\n"
     with pytest.raises(LDRError, match=r"'1,234'.*data\.decimal"):
@@ -104,12 +115,15 @@ def test_a_doubtful_comma_is_refused_until_it_is_settled():
         (b"task,x,x\na,1,2\n", "more than one column named 'x'"),
         (b"task,x\na,1\nb,2,3\nc,4\n", "row 2: 3 cells under a header of 2"),
         (b"task,x,y\na,1,2\nb,2\n", "row 2: 2 cells"),
+        (b'task,x\na,1\nb,"2\nc,3\n', "row 2: a quote is not closed"),
+        (b'task,x\na,"1\nb,2\nc,"3\nd,4\n', "row 1: a quote is not closed"),
+        (b"task,x\n#a,1\n#b,2,3\n#c,4\n", "row 2: 3 cells"),
         (b"PK\x03\x04", "spreadsheet"),
         (b"\x89PNG\0\0", "not a text table"),
         (SAVED["gzip"][:50], "Cannot read"),
         (SAVED["parquet"][:200], "Cannot read"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_by_its_cause(content, message):
     with pytest.raises(LDRError, match=message):

@@ -48,6 +48,11 @@ def test_training_rows_are_recognised_without_a_split_column(model, split):
     assert evaluate(model, read_table(rows)).overall["in_sample"] == (split == "train")
 
 
+def test_every_row_of_the_training_table_is_in_sample(model):
+    overall, _ = evaluate(model, read_table(FRAME), every_row=True)
+    assert overall["in_sample"] and overall["rows"] == len(FRAME)
+
+
 def test_a_split_without_test_rows_is_refused(model):
     with pytest.raises(LDRError, match="whose split is test"):
         evaluate(model, read_table(FRAME.assign(split="train")))

@@ -102,6 +102,11 @@ def test_map_trains_as_laplace_and_predicts_from_the_mode():
     assert point["std"].max() < 1e-12
 
 
+def test_ids_typed_with_a_point_match_the_floats_that_pandas_reads():
+    table(3).assign(task=np.repeat([0.0, 1.0, 2.0], 20)).to_csv("rows.csv", index=False)
+    assert fit("rows.csv", steps=3).fitted.predict(pd.read_csv("rows.csv"))["known_task"].all()
+
+
 def test_a_task_without_labels_can_be_predicted_and_similar_ids_stay_distinct():
     frame = table(3).replace({"t0": "007", "t1": "7", "t2": "NA"}).astype({"label": float})
     frame.loc[frame["task"] == "007", "label"] = np.nan
