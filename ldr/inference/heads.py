@@ -19,6 +19,8 @@ from ldr.model.batch import Batch
 from ldr.model.likelihoods import LIKELIHOODS
 from ldr.model.network import deviation_inputs, head_inputs
 
+_ANCHOR_STEPS = 2
+
 Solver = Callable[[Regression, int | None], Solution]
 
 # `map` trains on the Laplace evidence: without its log-determinant, Sigma grows without bound.
@@ -62,7 +64,7 @@ class HeadInference:
         """Each task's log evidence or ELBO, differentiable in the weights."""
         features = head_inputs(self.architecture, weights, batch)
         with _full_precision(features.device):
-            problem, constant, _ = self._pose(weights, batch, features, self.steps)
+            problem, constant, _ = self._pose(weights, batch, features)
             evidence, solution = log_evidence(problem, SOLVERS[self.posterior], self.steps)
         return evidence.view(features.shape[:2]) + constant, solution
 
@@ -70,7 +72,7 @@ class HeadInference:
     def fit(self, weights: Weights, batch: Batch) -> Fit:
         """Converged posteriors. Give it float64 weights and inputs."""
         features = head_inputs(self.architecture, weights, batch)
-        problem, constant, anchor = self._pose(weights, batch, features, None)
+        problem, constant, anchor = self._pose(weights, batch, features)
         solution = SOLVERS[self.posterior](problem, None)
         _, factor, info = factorise(problem.design, solution.curvature, primal=True)
         evidence = torch.where(info == 0, solution.evidence, torch.nan)
@@ -97,7 +99,7 @@ class HeadInference:
         return Mixture(self.architecture.likelihood, mean[:, real], variance[:, real])
 
     def _pose(
-        self, weights: Weights, batch: Batch, features: Tensor, steps: int | None
+        self, weights: Weights, batch: Batch, features: Tensor
     ) -> tuple[Regression, Tensor, Tensor]:
         """The regression, the constant that its evidence lacks, and the anchor."""
         likelihood = LIKELIHOODS[self.architecture.likelihood]
@@ -105,10 +107,20 @@ class HeadInference:
         offset, design = _whiten(weights, features)
         anchor = offset.new_zeros(*offset.shape[:2], 0)
         if self.architecture.sharing == "soft":
+            # First the head of the rigid model, then that of the model linearised there. The
+            # first alone takes credit for what the deviation explains, and sigma_Pi runs away.
             with torch.no_grad():
-                rigid, _ = standard_form(likelihood, offset, design, *observed)
-                mode, _ = laplace.find_mode(rigid, 1 if likelihood.quadratic else steps)
-            anchor = mode.unflatten(0, offset.shape[:2]).to(offset.dtype)
+                for rigid in (True, False):
+                    trial = (
+                        design if rigid else self._with_deviation(weights, batch, design, anchor)
+                    )
+                    problem, _ = standard_form(likelihood, offset, trial, *observed)
+                    mode, _ = laplace.find_mode(
+                        problem, 1 if likelihood.quadratic else _ANCHOR_STEPS
+                    )
+                    anchor = (
+                        mode[:, : design.shape[-1]].unflatten(0, offset.shape[:2]).to(offset.dtype)
+                    )
         design = self._with_deviation(weights, batch, design, anchor)
         return *standard_form(likelihood, offset, design, *observed), anchor
 
