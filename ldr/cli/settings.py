@@ -57,7 +57,7 @@ class TableData(Data):
 class Model(Option):
     hidden: int | None = key(None, "the LDR's hidden units; by default from the data's size")
     features: int | None = key(None, "the LDR's outputs; by default from the data's size")
-    direct_inputs: int = key(32, "the most inputs that the heads also see")
+    direct_inputs: int = key(48, "the most inputs that the heads also see")
     covariance: str = key("diagonal", "of the prior over heads: diagonal or full")
     hyperprior: str = key("weak", "weak, or flat for maximum likelihood")
     megabytes: float = key(250.0, "the saved model's budget, which limits the draws kept")

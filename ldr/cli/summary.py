@@ -51,5 +51,5 @@ def model(fitted: FittedModel, config: Train, seconds: float) -> None:
 
 def _kind(feature: Feature) -> str:
     if isinstance(feature, Category):
-        return "categorical"
+        return "also read as codes" if feature.coded else "categorical"
     return "dated" if feature.date_format else "numeric"

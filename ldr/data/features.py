@@ -15,6 +15,7 @@ from ldr.errors import LDRError
 Array = NDArray[np.float64]
 
 MOST_LEVELS = 1024
+_MOST_CODES = 7
 _LINEAR_RANGE = 5.0
 _KNOTS = 21
 _DATE = r"\d{4}-\d\d-\d\d[T ]\d.*|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+)?"
@@ -89,6 +90,8 @@ class Category:
     name: str
     levels: list[str]
     shares: list[float]
+    coded: bool = False
+    """Whether the levels are a few integers, which a `Numeric` of the same column also covers."""
 
     @property
     def width(self) -> int:
@@ -100,13 +103,14 @@ class Category:
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> int:
         """Fill `out`, and count the rows whose level is unknown."""
-        codes = pd.Index(self.levels).get_indexer(pd.Index(table.words(column)))
+        cells = table.classes(column) if self.coded else table.words(column)
+        codes = pd.Index(self.levels).get_indexer(pd.Index(cells))
         gain = 2 if self._binary else np.sqrt(2)
         out[:] = -gain * np.array(self.shares[: self.width])
         out[codes < 0] = 0
         rows = np.flatnonzero((codes >= 0) & (codes < self.width))
         out[rows, codes[rows]] += gain
-        return int((codes < 0).sum())
+        return 0 if self.coded else int((codes < 0).sum())
 
 
 Feature = Numeric | Category
@@ -136,6 +140,16 @@ def fit_feature(table: Table, column: str, categorical: bool) -> Feature | str:
     if _ID_NAME.fullmatch(column) and distinct == len(values) and (values % 1 == 0).all():
         return "an identifier"
     return Numeric.fit(column, values, date_format)
+
+
+def fit_codes(table: Table, column: str) -> list[Category]:
+    """A few distinct integers may be a count or a category's codes. The model gets both."""
+    values, _ = table.numbers(column)
+    distinct = pd.unique(values[~np.isnan(values)])
+    if not 3 <= len(distinct) <= _MOST_CODES or (distinct % 1).any():
+        return []
+    shares = table.classes(column).value_counts(normalize=True).sort_index()
+    return [Category(column, list(shares.index), shares.tolist(), coded=True)]
 
 
 def _mostly_numbers(numbers: Array, words: int) -> bool:

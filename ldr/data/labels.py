@@ -22,7 +22,7 @@ class BinaryLabel:
     positive: str
 
     def encode(self, table: Table, column: str) -> NDArray[np.float64]:
-        classes = _classes(table, column)
+        classes = table.classes(column)
         known = [self.negative, self.positive]
         if (unknown := ~classes.isin(known)).any():
             table.refuse(
@@ -55,7 +55,7 @@ def has_label(table: Table, column: str) -> NDArray[np.bool_]:
 def fit_label(table: Table, column: str, likelihood: str, positive: str | None) -> Label:
     """Two values mean Bernoulli and other numbers Gaussian, unless `likelihood` says otherwise."""
     check_choice("likelihood", likelihood, ("auto", "bernoulli", "gaussian"))
-    classes = _classes(table, column)
+    classes = table.classes(column)
     seen = sorted(classes.unique())
     _, stray = table.numbers(column)
     where = f"{table.source}, column {column!r}"
@@ -86,16 +86,9 @@ def _fit_binary(seen: list[str], numeric: bool, positive: str | None, where: str
         raise LDRError(f"{where}: every training label is {seen[0]!r}; there is nothing to learn.")
     if positive is None:
         return BinaryLabel(*pair)
-    chosen = _classes(Table(pd.DataFrame({"": [positive]}), where), "").iloc[0]
+    chosen = Table(pd.DataFrame({"": [positive]}), where).classes("").iloc[0]
     if chosen not in pair:
         raise LDRError(
             f"{where}: data.positive is {positive!r}, but the labels are {listing(pair)}."
         )
     return BinaryLabel(pair[1 - pair.index(chosen)], chosen)
-
-
-def _classes(table: Table, column: str) -> pd.Series:
-    """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
-    values, _ = table.numbers(column)
-    numbers = Table(pd.DataFrame({column: values + 0.0}, table.frame.index), "").text(column)
-    return numbers.where(~np.isnan(values), table.text(column).str.lower())

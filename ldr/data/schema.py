@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ldr.data.features import Category, Feature, Numeric, fit_feature
+from ldr.data.features import Category, Feature, Numeric, fit_codes, fit_feature
 from ldr.data.labels import BinaryLabel, Label, NumericLabel, has_label
 from ldr.data.reader import Source, read_table
 from ldr.data.table import Table
@@ -158,6 +158,7 @@ def fit_features(
         name: fit_feature(table, name, name in levels) for name in wanted if name not in skipped
     }
     kept = [feature for feature in fitted.values() if not isinstance(feature, str)]
+    kept += [codes for f in kept if isinstance(f, Numeric) for codes in fit_codes(table, f.name)]
     # Heads see a prefix of the inputs, so the categories with many levels go last.
     kept.sort(key=lambda feature: feature.width if isinstance(feature, Category) else 0)
     return kept, {name: reason for name, reason in fitted.items() if isinstance(reason, str)}

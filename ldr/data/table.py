@@ -99,6 +99,12 @@ class Table:
         assert values is not None
         return values, ~(valid | missing).to_numpy(bool)
 
+    def classes(self, column: str) -> pd.Series:
+        """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
+        values, _ = self.numbers(column)
+        numbers = Table(pd.DataFrame({column: values + 0.0}, self.frame.index), "").text(column)
+        return numbers.where(~np.isnan(values), self.words(column).str.lower())
+
     def finite_numbers(self, column: str, problem: str) -> NDArray[np.float64]:
         """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""
         values, stray = self.numbers(column)

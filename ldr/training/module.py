@@ -54,7 +54,7 @@ class LDRModule(LightningModule):
         *,
         hidden: int | None = None,
         features: int | None = None,
-        direct_inputs: int = 32,
+        direct_inputs: int = 48,
         covariance: str = "diagonal",
         hyperprior: str = "weak",
         posterior: str = "variational",

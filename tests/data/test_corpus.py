@@ -98,11 +98,18 @@ def test_columns_without_information_are_named_and_left_out():
 
 def test_features_can_be_chosen_ignored_and_made_categorical():
     def widths(**options):
-        features = corpus(table().assign(ward=np.arange(240) % 5), **options).schema.features
+        features = corpus(table().assign(ward=np.arange(240) % 9), **options).schema.features
         return {feature.name: feature.width for feature in features}
 
     assert widths(features=["X2", "ward"]) == {"x2": 1, "ward": 1}
-    assert widths(ignore=["x1", "x2"], categorical=["ward"]) == {"colour": 3, "ward": 5}
+    assert widths(ignore=["x1", "x2"], categorical=["ward"]) == {"colour": 3, "ward": 9}
+
+
+def test_a_few_integers_are_also_codes_however_they_are_spelt():
+    schema = corpus(table().assign(ward=np.arange(240) % 3), features=["ward"]).schema
+    inputs = schema.inputs(read_table(pd.DataFrame({"ward": ["2", "2.0", "0", "5"]})))
+    assert inputs[:3, 1:].argmax(1).tolist() == [2, 2, 0]
+    assert inputs[3, 0] > inputs[0, 0] and not inputs[3, 1:].any()
 
 
 def test_an_unseen_level_is_the_average_level_and_is_counted(caplog):
