@@ -103,26 +103,27 @@ class HeadInference:
     ) -> tuple[Regression, Tensor, Tensor]:
         """The regression, the constant that its evidence lacks, and the anchor."""
         likelihood = LIKELIHOODS[self.architecture.likelihood]
-        observed = batch.labels, batch.mask, weights.get("noise")
         offset, design = _whiten(weights, features)
-        anchor = offset.new_zeros(*offset.shape[:2], 0)
-        if self.architecture.sharing == "soft":
-            # First the head of the rigid model, then that of the model linearised there. The
-            # first alone takes credit for what the deviation explains, and sigma_Pi runs away.
-            with torch.no_grad():
-                for rigid in (True, False):
-                    trial = (
-                        design if rigid else self._with_deviation(weights, batch, design, anchor)
-                    )
-                    problem, _ = standard_form(likelihood, offset, trial, *observed)
-                    mode, _ = laplace.find_mode(
-                        problem, 1 if likelihood.quadratic else _ANCHOR_STEPS
-                    )
-                    anchor = (
-                        mode[:, : design.shape[-1]].unflatten(0, offset.shape[:2]).to(offset.dtype)
-                    )
-        design = self._with_deviation(weights, batch, design, anchor)
-        return *standard_form(likelihood, offset, design, *observed), anchor
+
+        def posed(anchor: Tensor | None) -> tuple[Regression, Tensor]:
+            full = (
+                design if anchor is None else self._with_deviation(weights, batch, design, anchor)
+            )
+            noise = weights.get("noise")
+            return standard_form(likelihood, offset, full, batch.labels, batch.mask, noise)
+
+        @torch.no_grad()
+        def head_at(anchor: Tensor | None) -> Tensor:
+            steps = 1 if likelihood.quadratic else _ANCHOR_STEPS
+            mode, _ = laplace.find_mode(posed(anchor)[0], steps)
+            return mode[:, : design.shape[-1]].unflatten(0, offset.shape[:2]).to(offset.dtype)
+
+        if self.architecture.sharing != "soft":
+            return *posed(None), offset.new_zeros(*offset.shape[:2], 0)
+        # The rigid model's head takes credit for what the deviation explains, and sigma_Pi then
+        # runs away. So solve once more, linearised there.
+        anchor = head_at(head_at(None))
+        return *posed(anchor), anchor
 
     def _with_deviation(
         self, weights: Weights, batch: Batch, design: Tensor, anchor: Tensor
