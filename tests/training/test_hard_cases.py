@@ -1,7 +1,6 @@
 """Tables that have broken similar tools, under every posterior."""
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from ldr.data.reader import read_table
@@ -42,7 +41,7 @@ def awkward_features():
 LEARNABLE = {
     "degenerate tasks": degenerate_tasks(),
     "awkward features": awkward_features(),
-    "identical tasks": pd.concat([table(1, 60).assign(task=i) for i in range(8)]),
+    "identical tasks": table(1, 480).assign(task=np.arange(480) // 60),
     "one task": table(1, 200),
     "fewer tasks than features": table(2, 100),
     "one row a task": table(12, 80).assign(task=range(960)),
@@ -70,11 +69,14 @@ def test_a_table_with_no_features_learns_each_tasks_rate():
     assert np.abs(fit(frame).fitted.predict(frame)["prediction"] - rates).mean() < 0.1
 
 
-@pytest.mark.parametrize("posterior", POSTERIORS)
-def test_rare_positives_keep_their_base_rate(posterior):
+@pytest.mark.parametrize(
+    ("posterior", "steps"), [("laplace", 1300), ("variational", 200), ("map", 200)]
+)
+def test_rare_positives_keep_their_base_rate(posterior, steps):
+    """Laplace heads overstate the rate under a wide prior, so theirs needs a full run to narrow."""
     frame = table(40, 100).assign(label=np.random.default_rng(1).random(4000) < 0.01)
     rate = frame.loc[frame["split"] == "train", "label"].mean()
-    overall = scores(frame, steps=200, posterior=posterior)
+    overall = scores(frame, steps=steps, posterior=posterior, draws=24)
     assert overall["mean_prediction"] == pytest.approx(rate, rel=0.25)
 
 
