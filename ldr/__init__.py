@@ -8,15 +8,26 @@ from ldr.errors import LDRError
 if TYPE_CHECKING:
     from ldr.fitted.model import FittedModel, load
     from ldr.training.datamodule import TaskDataModule
+    from ldr.training.estimators import LDRClassifier, LDRRegressor
     from ldr.training.module import LDRModule
 
 __version__ = "0.1.0"
-__all__ = ["FittedModel", "LDRError", "LDRModule", "TaskDataModule", "load"]
+__all__ = [
+    "FittedModel",
+    "LDRClassifier",
+    "LDRError",
+    "LDRModule",
+    "LDRRegressor",
+    "TaskDataModule",
+    "load",
+]
 
 # Imported on first use: Lightning takes seconds, and neither `--help` nor `load` needs it.
 _HOMES = {
     "FittedModel": "ldr.fitted.model",
     "load": "ldr.fitted.model",
+    "LDRClassifier": "ldr.training.estimators",
+    "LDRRegressor": "ldr.training.estimators",
     "LDRModule": "ldr.training.module",
     "TaskDataModule": "ldr.training.datamodule",
 }

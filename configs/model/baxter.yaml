@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 direct_inputs: 0
+backbone: tanh

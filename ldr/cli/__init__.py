@@ -18,6 +18,7 @@ Learn what many small related data sets share, and predict for each with calibra
   ldr train data=table data.path=FILE out=RUN     columns: task, label, features, maybe split
   ldr predict run=RUN data.path=FILE out=OUT.csv
   ldr evaluate run=RUN data.path=FILE out=DIR
+  ldr adapt run=RUN data.path=FILE out=NEW_RUN    add or update tasks, with no retraining
 
 `ldr COMMAND --help` lists a command's settings."""
 

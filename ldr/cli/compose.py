@@ -18,11 +18,14 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ldr.cli.folders import fresh_folder
+from ldr.cli.folders import CONFIG, fresh_folder
 from ldr.cli.settings import COMMANDS, GROUPS
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
 from ldr.files import expand
+
+_MODULES = ("backbone", "model.backbone")
+_INHERITED = ("model", "posterior", "hyperposterior", "sharing")
 
 
 class Job(NamedTuple):
@@ -93,7 +96,7 @@ def _split(text: str) -> list[str]:
 
 
 def _verbatim_value(text: str, entry: Field[Any]) -> str | list[str]:
-    if _is_list(entry):
+    if _is_list(entry) or (entry.type is Any and text.startswith("[")):
         return _split(text[1:-1] if text.startswith("[") and text.endswith("]") else text)
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""  # as Hydra would need
     return text[1:-1] if quoted else text
@@ -115,6 +118,7 @@ def _compose(
     if command == "train":
         if nulls := [group for group in GROUPS if given.get(group) == "null"]:
             raise LDRError(f"{nulls[0]} must be one of {', '.join(GROUPS[nulls[0]])}.")
+        user = _with_inherited(user, given, known)
         chosen = _implied_groups(given, user)
         user = _without_overruled(user, chosen | given)
         for_hydra = [f"{group}={option}" for group, option in chosen.items() if group not in given]
@@ -124,6 +128,9 @@ def _compose(
     for word in words:
         key = word.partition("=")[0].lstrip("+")
         if key in verbatim or (command != "train" and word == "data=table"):
+            continue
+        if any(key.startswith(f"{name}.") for name in _MODULES if name in known):
+            for_hydra.append("++" + word.lstrip("+"))  # a module's arguments have no schema
             continue
         if key not in known and (command != "train" or key not in (*GROUPS, "experiment")):
             raise LDRError(_unknown(key, command))
@@ -146,6 +153,26 @@ def _escape(value: str | list[str]) -> str | list[str]:
     return (
         [str(_escape(v)) for v in value] if isinstance(value, list) else value.replace("${", r"\${")
     )
+
+
+def _with_inherited(
+    user: DictConfig, given: dict[str, str], known: dict[str, Field[Any]]
+) -> DictConfig:
+    """A run that goes on from another keeps its choices, unless a recipe or file has its own."""
+    init = _verbatim_value(given["init"], known["init"]) if "init" in given else user.get("init")
+    path = expand(str(init or "")) / CONFIG
+    if not init or "experiment" in given or not path.is_file():
+        return user
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+        groups = {g: dict(saved[g]) for g in _INHERITED if g in saved and g not in user}
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise LDRError(f"Cannot read the settings in {path}: {error}") from error
+    # The model itself says what its LDR is. Nothing that a run's files name is ever built.
+    groups.get("model", {}).pop("backbone", None)
+    if "${" in str(groups):
+        raise LDRError(f"{path} has an interpolation, which `ldr train` does not write.")
+    return DictConfig(OmegaConf.merge(groups, user))
 
 
 def _implied_groups(given: dict[str, str], user: DictConfig) -> dict[str, str]:

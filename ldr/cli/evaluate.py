@@ -1,6 +1,7 @@
 """`ldr evaluate`."""
 
 import json
+from dataclasses import replace
 
 from ldr.cli import terminal
 from ldr.cli.folders import METRICS, begins_with, check_replaceable, holds_run, output_path
@@ -19,13 +20,15 @@ def run(config: Evaluate) -> None:
     for name, start in _OUTPUTS.items():
         ours = begins_with(out / name, start) and not holds_run(out)
         check_replaceable(out / name, ours or config.overwrite, config.data.path)
-    model, table = model_and_table(config.run, config.data)
+    # The split is still read when every row is scored, to tell whether any were trained on.
+    every_row = config.data.split == ""
+    names = replace(config.data, split=config.data.split or None)
+    model, table, reading = model_and_table(config, names)
     with terminal.progress_bars() as bar:
-        overall, by_task = evaluate(model, table, config.data.split == "", bar("Scoring"))
-    # This table is for people, whose spreadsheets would run such an id as a formula.
-    formulas = by_task["task"].str.match(r"[=+@-]") & ~by_task["task"].str.fullmatch(r"[+-][\d.]+")
-    by_task["task"] = by_task["task"].mask(formulas, "'" + by_task["task"])
-    write_text(out / _BY_TASK, by_task.to_csv(index=False, lineterminator="\n"))
+        overall, by_task = evaluate(
+            replace(model, schema=reading), table, every_row, bar("Scoring")
+        )
+    write_text(out / _BY_TASK, terminal.as_csv(by_task))
     write_text(out / METRICS, json.dumps(overall, indent=2) + "\n")
     terminal.scores(overall)
     terminal.item("Wrote", f"{out / METRICS} and {out / _BY_TASK}")

@@ -10,8 +10,8 @@ from ldr.errors import LDRError
 from ldr.files import expand, remove
 
 CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
-TEACHER = "teacher.parquet"
-_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, TEACHER, "model")
+TEACHER, HOLDOUT, REPORT = "teacher.parquet", "holdout.csv", "adapted.csv"
+_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, TEACHER, HOLDOUT, REPORT, "model")
 _PREVIOUS = "previous-run"
 
 
@@ -57,7 +57,7 @@ def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
             f"{folder} already holds a run ({', '.join(taken)}). "
             "Choose another out, or add overwrite=true to replace it."
         )
-    a_run = holds_run(folder) or begins_with(folder / CONFIG, "out: ")
+    a_run = holds_run(folder) or any(begins_with(folder / CONFIG, s) for s in ("out: ", "run: "))
     for name in taken:
         if not a_run or (name == "model" and not (folder / name / "model.json").exists()):
             raise LDRError(f"{folder} has a {name} that is not a run's. Choose another out.")
@@ -75,7 +75,6 @@ def claimed(folder: Path, overwrite: bool, config: str) -> Iterator[None]:
             _set_aside(folder, previous)
         with (folder / CONFIG).open("x", encoding="utf-8") as file:  # only one run can win this
             file.write(config)
-        (folder / EVENTS).mkdir()
     except OSError as error:
         raise LDRError(f"Cannot write a run in {folder}: {error.strerror}.") from error
     try:

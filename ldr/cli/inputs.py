@@ -1,21 +1,49 @@
-"""The run and the table that `predict` and `evaluate` start from."""
+"""The run, the backbone and the table that a command starts from."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from ldr.cli.settings import NewRows
+import torch
+from torch import nn
+
+from ldr.cli.settings import NewRows, UsesRun
+from ldr.data.schema import Schema
 from ldr.data.table import Table
+from ldr.errors import LDRError
 from ldr.fitted.model import FittedModel, load
 
 
-def model_and_table(run: str, data: NewRows) -> tuple[FittedModel, Table]:
-    """Columns are named as in the run, unless `data` names them otherwise."""
-    model = load(run)
-    roles = model.schema.roles
-    names = {key: getattr(data, key, None) for key in ("task", "label", "split")}
-    renamed = {key: name for key, name in names.items() if name}
-    schema = replace(model.schema, roles=replace(roles, **renamed))
-    table = schema.read(data.path, data.decimal)
-    if "split" not in renamed and roles.split and table.find(roles.split) is None:
-        # New rows need not come with a split.
-        schema = replace(schema, roles=replace(schema.roles, split=None))
-    return replace(model, schema=schema), table
+def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
+    """Build the module that the user's own settings name. A run's files never reach this."""
+    if not isinstance(spec, dict):
+        return spec
+    from hydra.utils import instantiate
+
+    if "_target_" not in spec:
+        raise LDRError(f"Name the module's class with {setting}._target_=package.Class.")
+    if (here := str(Path.cwd())) not in sys.path:  # last, so that it shadows nothing
+        sys.path.append(here)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            module = instantiate(spec, _convert_="all")
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise LDRError(f"Cannot build {setting}, {spec['_target_']}: {cause}") from error
+    if not isinstance(module, nn.Module):
+        raise LDRError(f"{setting} must be an nn.Module; got {type(module).__name__}.")
+    return module
+
+
+def model_and_table(config: UsesRun, data: NewRows) -> tuple[FittedModel, Table, Schema]:
+    """And the schema that reads the table, whose columns `data` may name otherwise than the run."""
+    if not isinstance(config.backbone, dict | None):
+        raise LDRError("Name the module's class with backbone._target_=package.Class.")
+    model = load(config.run, backbone(config.backbone, "backbone"))
+    roles = ("task", "label", "split", "labels", "classes")
+    names = {role: getattr(data, role, None) for role in roles}
+    header = replace(model.schema.roles, task=data.task or model.schema.roles.task)
+    table = model.schema.with_roles(header).read(data.path, data.decimal)
+    return model, table, model.schema.for_table(table, **names)

@@ -1,5 +1,6 @@
 """`ldr predict`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -21,9 +22,11 @@ def run(config: Predict) -> None:
         out /= "predictions.csv"
     if out.exists():
         check_replaceable(out, config.overwrite or _holds_predictions(out), config.data.path)
-    model, table = model_and_table(config.run, config.data)
+    model, table, reading = model_and_table(config, config.data)
     with terminal.progress_bars() as bar:
-        predictions = model.predict_table(table, progress=bar("Predicting"))
+        predictions = replace(model, schema=reading).predict_table(
+            table, config.tasks, bar("Predicting")
+        )
     with replacing(out) as draft:
         if _is_parquet(out):
             predictions.to_parquet(draft, index=False)
@@ -32,9 +35,11 @@ def run(config: Predict) -> None:
             predictions.to_csv(draft, index=False, sep=_separator(out), compression=packing)
 
     terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")
-    if isinstance(label := model.schema.label, BinaryLabel):
+    if reading.roles.layout == "classes":
+        terminal.item("", "The column task holds the most probable class.")
+    elif isinstance(label := model.schema.label, BinaryLabel):
         terminal.item("", f"Each is the probability that the label is {label.positive!r}.")
-    if new := int((~predictions["known_task"]).sum()):
+    if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
 
 
@@ -52,7 +57,14 @@ def _holds_predictions(path: Path) -> bool:
         if path.stat().st_size == 0:
             return path.is_file()
         if _is_parquet(path):
-            return list(pd.read_parquet(path).columns) == _COLUMNS
-        return list(pd.read_csv(path, sep=_separator(path), nrows=0).columns) == _COLUMNS
+            return _are_ours(list(pd.read_parquet(path).columns))
+        return _are_ours(list(pd.read_csv(path, sep=_separator(path), nrows=0).columns))
     except (OSError, ValueError):
         return False
+
+
+def _are_ours(columns: list[str]) -> bool:
+    columns = columns[1:] if columns[:1] == ["file"] else columns
+    tasks = [name.removeprefix("prediction_") for name in columns[:: len(_COLUMNS) - 1]]
+    wide = [f"{name}_{task}" for task in tasks for name in _COLUMNS[1:]]
+    return bool(columns) and columns in (_COLUMNS, wide)

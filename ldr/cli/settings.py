@@ -24,7 +24,8 @@ class Option:
 @dataclass
 class Data(Option):
     batch_rows: int | None = key(None, "rows in a batch; by default from the data's size")
-    task_rows: int = key(4096, "the most rows of one task in a step")
+    task_rows: int | None = key(None, "the most rows of one task in a step: 4096, or 4 of a class")
+    holdout_tasks: Any = key(None, "keep out of training: 0.2, 10, [a,b] or unseen", verbatim=True)
 
 
 @dataclass
@@ -42,19 +43,24 @@ class TeacherData(Data):
 
 @dataclass
 class TableData(Data):
-    path: str = key(REQUIRED, "a CSV or Parquet file", verbatim=True)
+    path: str = key(REQUIRED, "a CSV, Parquet, .npz or .npy file, or a folder", verbatim=True)
     task: str = key("task", "the column of task ids", verbatim=True)
     label: str = key("label", "the column to predict", verbatim=True)
+    labels: list[str] | None = key(None, "[a,b]: a label column for each task", verbatim=True)
+    classes: str | None = key(None, "a column of classes, each of which is a task", verbatim=True)
     split: str | None = key(None, "the column of train/val/test; `split` if present", verbatim=True)
     features: list[str] | None = key(None, "[a,b]: use only these columns", verbatim=True)
     ignore: list[str] = key([], "[a,b]: leave these columns out", verbatim=True)
     categorical: list[str] = key([], "[a,b]: numbers here are category codes", verbatim=True)
     positive: str | None = key(None, "which of two labels counts as 1", verbatim=True)
     decimal: str | None = key(None, "the decimal mark, where that is in doubt", verbatim=True)
+    scale_arrays: bool = key(True, "standardise arrays; false passes them on as they are")
+    image_size: int | None = key(None, "scale images to this longer side; files to at most 64")
 
 
 @dataclass
 class Model(Option):
+    backbone: Any = key(None, "tanh, conv, mlp; or model.backbone._target_=CLASS for your own")
     hidden: int | None = key(None, "the LDR's hidden units; by default from the data's size")
     features: int | None = key(None, "the LDR's outputs; by default from the data's size")
     direct_inputs: int = key(48, "the most inputs that the heads also see")
@@ -100,11 +106,14 @@ class Train:
     ldr train                                      a demo on synthetic tasks
     ldr train data=table data.path=FILE out=RUN
     ldr train data=table data.path=FILE data.task=hospital data.label=died
+    ldr train data.path=FOLDER_OF_IMAGES data.holdout_tasks=0.2
+    ldr train data.path=FILE init=RUN              go on from an earlier run
     ldr train --multirun seed=0,1,2 model=tables,baxter
     """
 
     out: str | None = key(None, "the run folder; by default a new one under runs/", verbatim=True)
     overwrite: bool = key(False, "replace a run that is already in `out`")
+    init: str | None = key(None, "an earlier run to go on learning from", verbatim=True)
     seed: int = key(0, "fixes every random number")
     likelihood: str = key("auto", "bernoulli, gaussian, or auto to choose by the labels")
     data: Data = REQUIRED
@@ -117,7 +126,7 @@ class Train:
 
 @dataclass
 class NewRows:
-    path: str = key(REQUIRED, "a CSV or Parquet file", verbatim=True)
+    path: str = key(REQUIRED, "a CSV, Parquet, .npz or .npy file, or a folder", verbatim=True)
     task: str | None = key(None, "the column of task ids; by default the run's", verbatim=True)
     decimal: str | None = key(None, "the decimal mark, where that is in doubt", verbatim=True)
 
@@ -125,12 +134,15 @@ class NewRows:
 @dataclass
 class LabelledRows(NewRows):
     label: str | None = key(None, "the column of labels; by default the run's", verbatim=True)
-    split: str | None = key(None, "the split column; empty to score every row", verbatim=True)
+    labels: list[str] | None = key(None, "[a,b]: a wide table's label columns", verbatim=True)
+    classes: str | None = key(None, "the column of classes; by default the run's", verbatim=True)
+    split: str | None = key(None, "the split column; empty to use every row", verbatim=True)
 
 
 @dataclass
 class UsesRun:
-    run: str = key(REQUIRED, "the folder that `ldr train` wrote", verbatim=True)
+    run: str = key(REQUIRED, "the folder that `ldr train` or `ldr adapt` wrote", verbatim=True)
+    backbone: Any = key(None, "backbone._target_=CLASS, if the run's LDR was your own module")
     overwrite: bool = key(False, "replace an output that this command did not write")
 
 
@@ -142,6 +154,7 @@ class Predict(UsesRun):
     """
 
     out: str | None = key(None, "a .csv or .parquet file; by default under runs/", verbatim=True)
+    tasks: list[str] | None = key(None, "[a,b]: the classes or wide tasks to use", verbatim=True)
     data: NewRows = field(default_factory=NewRows)
 
 
@@ -156,18 +169,37 @@ class Evaluate(UsesRun):
     data: LabelledRows = field(default_factory=LabelledRows)
 
 
-COMMANDS: dict[str, type] = {"train": Train, "predict": Predict, "evaluate": Evaluate}
+@dataclass
+class Adapt(UsesRun):
+    """Add tasks to a run, or update its tasks, from new rows. Nothing is retrained.
+
+    ldr adapt run=RUN data.path=FILE out=NEW_RUN
+    """
+
+    out: str | None = key(None, "the new run folder; by default under runs/", verbatim=True)
+    mode: str = key("update", "update adds the rows to a task; replace forgets its earlier ones")
+    data: LabelledRows = field(default_factory=LabelledRows)
+
+
+COMMANDS: dict[str, type] = {
+    "train": Train,
+    "predict": Predict,
+    "evaluate": Evaluate,
+    "adapt": Adapt,
+}
 
 # The schema behind each file of configs/<group>/, and what it is for. The default comes first.
 GROUPS: dict[str, dict[str, tuple[type, str]]] = {
     "data": {
         "teacher": (TeacherData, "Baxter's synthetic environment"),
-        "table": (TableData, "your own table; data.path implies it"),
+        "table": (TableData, "your own table, arrays or images; data.path implies it"),
     },
     "model": {
         "tables": (Model, "heads see the LDR's features and the inputs"),
         "baxter": (Model, "the paper's network: heads see the features alone"),
         "linear": (Model, "no LDR: a linear mixed model"),
+        "conv": (Model, "a small convolutional LDR, which images get anyway"),
+        "mlp": (Model, "a wide ReLU LDR, for many sparse inputs"),
     },
     "posterior": {
         "variational": (Posterior, "the Gaussian with the best ELBO"),

@@ -1,13 +1,17 @@
 """What the commands print. Users' text is never read as markup."""
 
+import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SCORES = {
     "log_loss": "log loss",
@@ -38,6 +42,28 @@ def scores(overall: dict[str, Any]) -> None:
         item("", "Training rows are among these. Held-out scores need rows whose split is test.")
     if overall["unknown_tasks"]:
         item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
+
+
+def as_csv(by_task: "pd.DataFrame") -> str:
+    """This table is for people, whose spreadsheets would run some ids as formulas."""
+    ids = by_task["task"]
+    formulas = ids.str.match(r"[=+@-]") & ~ids.str.fullmatch(r"[+-][\d.]+")
+    safe = by_task.assign(task=ids.mask(formulas, "'" + ids))
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def overrides(key: str, value: Any) -> list[str]:
+    """The words that would give a module's settings again."""
+
+    def spelt(part: Any) -> str:
+        if isinstance(part, dict):
+            return "{" + ",".join(f"{k}:{spelt(v)}" for k, v in part.items()) + "}"
+        if isinstance(part, list):
+            return f"[{','.join(map(spelt, part))}]"
+        plain = isinstance(part, str) and part.replace(".", "_").isidentifier()
+        return part if plain else json.dumps(part, ensure_ascii=False)
+
+    return [f"{key}.{k}={spelt(v)}" for k, v in value.items()] if isinstance(value, dict) else []
 
 
 @contextmanager

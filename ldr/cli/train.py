@@ -1,34 +1,34 @@
 """`ldr train`."""
 
 import json
-import logging
 import shlex
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import nn
 
-from ldr.cli import folders, summary, terminal
+from ldr.cli import folders, inputs, summary, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
 from ldr.data.teacher import Teacher
-from ldr.errors import LDRError, check_at_least, check_choice
+from ldr.errors import check_at_least, check_choice
 from ldr.evaluation.scores import score
 from ldr.files import replacing, write_text
-from ldr.fitted.model import FittedModel, Progress
-from ldr.training import defaults
+from ldr.fitted.contents import Progress
+from ldr.fitted.model import FittedModel, load
+from ldr.training import defaults, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
+_IN_SAMPLE_PAIRS = 1 << 20
 _VALIDATIONS = 10
 
 
@@ -39,9 +39,11 @@ def run(config: Train) -> None:
     check_at_least("trainer.max_steps", config.trainer.max_steps, 1)
     check_choice("trainer.precision", config.trainer.precision, LDRModule.PRECISIONS)
     check_at_least("trainer.threads", config.trainer.threads, 1)
-    accelerator = _accelerator(config.trainer.accelerator)
-    module = _module(config)
-    data, synthetic = _data(config)
+    accelerator = runner.resolve_accelerator("trainer.accelerator", config.trainer.accelerator)
+    backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
+    module = _module(config, backbone)
+    custom = backbone if isinstance(backbone, nn.Module) else None
+    data, synthetic = _data(config, load(config.init, custom) if config.init else None)
     summary.data(data.corpus, "the teacher environment" if synthetic is not None else None)
     config = _resolved(config, out, accelerator, module, data)
 
@@ -58,43 +60,45 @@ def run(config: Train) -> None:
         scored = _scores(module.fitted, data, bar)
         metrics = {**scored[0], "log_evidence": float(module.fitted.tasks["evidence"].sum())}
         metrics |= {other["split"]: other for other in scored[1:]}
+        curve = None
+        if len(data.corpus.holdout):
+            curve = data.holdout_curve(module.fitted, bar("New tasks"))
+            metrics["holdout"] = json.loads(curve.to_json(orient="records"))
+            write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
-        _log_results(logger, config, module.fitted, scored)
+        _log_results(logger, config, module.fitted, scored, curve)
 
     summary.model(module.fitted, config, time.perf_counter() - started)
     for overall in scored:
         terminal.scores(overall)
+    if curve is not None:
+        summary.holdout(curve)
     table = config.data.path if isinstance(config.data, TableData) else out / folders.TEACHER
     predict = ["ldr", "predict", f"run={out}", f"data.path={table}", f"out={out}/predictions.csv"]
     terminal.item("Run", str(out))
     terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
-    terminal.item("Next", shlex.join(predict))
-
-
-def _accelerator(choice: str) -> str:
-    check_choice("trainer.accelerator", choice, ("auto", "cpu", "cuda", "gpu"))
-    if choice in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise LDRError(f"trainer.accelerator={choice}, but torch {torch.__version__} sees no GPU.")
-    return "cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu"
+    terminal.item(
+        "Next", shlex.join(predict + terminal.overrides("backbone", config.model.backbone))
+    )
 
 
 def _settings(option: Any) -> dict[str, Any]:
     return {key: value for key, value in asdict(option).items() if key != "name"}
 
 
-def _module(config: Train) -> LDRModule:
-    arguments = _settings(config.model)
+def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
+    arguments: dict[str, Any] = _settings(config.model) | {"backbone": backbone}
     for group in ("posterior", "hyperposterior", "sharing"):
         option = getattr(config, group)
         arguments |= {group: option.name, **_settings(option)}
     return LDRModule(seed=config.seed, **arguments)
 
 
-def _data(config: Train) -> tuple[TaskDataModule, pd.DataFrame | None]:
+def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, pd.DataFrame | None]:
     """The data, and the table behind it if it is synthetic."""
     settings = _settings(config.data)
-    shared = {key: settings.pop(key) for key in ("batch_rows", "task_rows")}
-    shared |= {"likelihood": config.likelihood, "seed": config.seed}
+    shared = {key: settings.pop(key) for key in ("batch_rows", "task_rows", "holdout_tasks")}
+    shared |= {"likelihood": config.likelihood, "seed": config.seed, "init": init}
     if isinstance(config.data, TableData):
         data, table = TaskDataModule(settings.pop("path"), **settings, **shared), None
     else:
@@ -118,7 +122,7 @@ def _resolved(
         config,
         out=str(out),
         likelihood=architecture.likelihood,
-        data=replace(config.data, batch_rows=data.batch_rows),
+        data=replace(config.data, batch_rows=data.batch_rows, task_rows=data.task_rows),
         model=replace(
             config.model, hidden=architecture.hidden or None, features=architecture.features
         ),
@@ -139,36 +143,20 @@ def _fit(
     config: Train, module: LDRModule, data: TaskDataModule, logger: TensorBoardLogger, bar: Callback
 ) -> None:
     assert config.out is not None and config.trainer.max_steps is not None
-    for name in ("lightning.pytorch", "lightning.fabric"):  # banners and advertising tips
-        logging.getLogger(name).setLevel(logging.WARNING)
     steps, checkpoint = config.trainer.max_steps, Path(config.out, folders.CHECKPOINT)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")  # advice for a Trainer's author
-        trainer = Trainer(
-            accelerator=config.trainer.accelerator,
-            devices=1,
-            precision=config.trainer.precision,  # type: ignore[arg-type]
-            max_steps=steps,
-            logger=logger,
-            log_every_n_steps=min(steps, 50),
-            callbacks=[bar, AtomicCheckpoint(checkpoint, config.trainer.checkpoint_seconds)],
-            check_val_every_n_epoch=None,
-            val_check_interval=max(steps // _VALIDATIONS, min(steps, 50)),
-            num_sanity_val_steps=0,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-        )
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(config.trainer.threads or threads)
-            trainer.fit(module, datamodule=data)
-        except SIGTERMException:  # which would exit with status 0
-            raise SystemExit(143) from None
-        except SystemExit as error:  # Lightning's answer to Ctrl-C
-            raise KeyboardInterrupt from error
-        finally:
-            torch.set_num_threads(threads)
+    runner.fit(
+        module,
+        data,
+        config.trainer.threads,
+        accelerator=config.trainer.accelerator,
+        precision=config.trainer.precision,
+        max_steps=steps,
+        logger=logger,
+        log_every_n_steps=min(steps, 50),
+        callbacks=[bar, AtomicCheckpoint(checkpoint, config.trainer.checkpoint_seconds)],
+        check_val_every_n_epoch=None,
+        val_check_interval=max(steps // _VALIDATIONS, min(steps, 50)),
+    )
 
 
 def _scores(
@@ -177,6 +165,11 @@ def _scores(
     """Test scores, then validation scores; or, lacking both, in-sample ones."""
     splits = data.corpus.splits
     held_out = [name for name in ("test", "val") if name in splits]
+    if not held_out and model.schema.roles.layout == "classes":
+        # Every row would meet every class, and thousands of classes take longer than training.
+        ((name, rows),) = splits.items()
+        rank = np.random.default_rng(0).permutation(len(rows))
+        splits = {name: rows.where(rank <= _IN_SAMPLE_PAIRS // len(model.tasks))}
     return [
         score(model, splits[name], name, not held_out, bar("Scoring")).overall
         for name in held_out or splits
@@ -184,7 +177,11 @@ def _scores(
 
 
 def _log_results(
-    logger: TensorBoardLogger, config: Train, model: FittedModel, scored: list[dict[str, Any]]
+    logger: TensorBoardLogger,
+    config: Train,
+    model: FittedModel,
+    scored: list[dict[str, Any]],
+    curve: pd.DataFrame | None,
 ) -> None:
     """A run shows in the hparams table only if its metrics are passed with its settings."""
     metrics = {
@@ -197,4 +194,7 @@ def _log_results(
     logger.log_hyperparams(asdict(config), metrics, step=steps)
     per_row = model.tasks["evidence"] / model.tasks["rows"]
     logger.experiment.add_histogram("tasks/evidence_per_row", per_row.to_numpy(), steps)
+    for point in [] if curve is None else curve.to_dict("records"):
+        scores = {f"holdout/{k}": point[k] for k in ("log_loss", "accuracy") if k in point}
+        logger.log_metrics(scores, step=point["examples"])
     logger.finalize("success")

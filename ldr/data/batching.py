@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ldr.data.tasks import Indices, Tasks
 from ldr.model.batch import Batch
 
 _BUCKET_RATIO = 1.3
 _SHORTEST_EPOCH = 100
+_MOST_SHARED_SLOTS = 1 << 16
 
 
 class Bucket(NamedTuple):
@@ -52,6 +54,13 @@ def sweep(lengths: Indices, slots: int, narrowest: int = 1) -> list[Indices]:
     ]
 
 
+def slots_for(tasks: Tasks, rows: int) -> int:
+    """Room for about this many distinct rows, since the LDR runs once on a row that tasks share."""
+    if tasks.overlap == 1:
+        return rows
+    return max(rows, min(int(1.5 * tasks.overlap * rows), _MOST_SHARED_SLOTS))
+
+
 class BatchStream:
     """Training batches, each a function of the seed and its number alone.
 
@@ -61,7 +70,7 @@ class BatchStream:
 
     def __init__(self, tasks: Tasks, batch_rows: int, task_rows: int, seed: int) -> None:
         self.tasks, self.seed = tasks, seed
-        self.buckets = buckets(np.minimum(tasks.lengths, task_rows), batch_rows)
+        self.buckets = self._buckets(batch_rows, task_rows)
         self.per_pass = sum(bucket.batches for bucket in self.buckets)
         self.count = 0
         """Batches handed out so far: the only state that resuming needs."""
@@ -81,7 +90,15 @@ class BatchStream:
         if self._pass[0] != current:
             self._pass = (current, self._shuffle(current))
         group, width = self._pass[1][position]
-        rng = np.random.default_rng([self.seed, 1, number])
+        return self._assemble(group, width, np.random.default_rng([self.seed, 1, number]))
+
+    def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
+        if self.tasks.overlap > 1:  # all the tasks on some rows, and not one task on them all
+            task_rows = min(task_rows, batch_rows)
+        lengths = np.minimum(self.tasks.lengths, task_rows)
+        return buckets(lengths, slots_for(self.tasks, batch_rows))
+
+    def _assemble(self, group: Indices, width: int, rng: np.random.Generator) -> Batch:
         return self.tasks.batch(group, width, self.per_pass, rng)[0]
 
     def _shuffle(self, number: int) -> list[tuple[Indices, int]]:
@@ -92,3 +109,28 @@ class BatchStream:
             for group in np.array_split(rng.permutation(bucket.tasks), bucket.batches)
         ]
         return [groups[i] for i in rng.permutation(len(groups))]
+
+
+class EpisodeStream(BatchStream):
+    """Batches of class-labelled rows: a few rows of some classes, each class against the rest.
+
+    Its `task_rows` are those that a class brings; more, if all the classes leave room.
+    """
+
+    @property
+    def ways(self) -> float:
+        """Classes in a batch."""
+        return len(self.tasks) / self.per_pass
+
+    def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
+        classes = len(self.tasks)
+        batches = max(1, min(math.ceil(classes * task_rows / batch_rows), classes // 2))
+        return [Bucket(np.arange(classes), max(task_rows, batch_rows // classes), batches)]
+
+    def _assemble(self, group: Indices, width: int, rng: np.random.Generator) -> Batch:
+        own = super()._assemble(group, min(width, int(self.tasks.lengths[group].max())), rng)
+        rows = torch.arange(len(own.inputs), device=own.index.device)
+        first = own.index[:, :1]
+        labels = ((rows >= first) & (rows < first + own.mask.sum(1, keepdim=True))).to(own.mask)
+        index, mask = rows.expand_as(labels), torch.ones_like(labels)
+        return own._replace(index=index, labels=labels, mask=mask)

@@ -69,11 +69,7 @@ class Numeric:
             values = _days(table, column, self.date_format)
         else:
             values = table.finite_numbers(column, "is not a number, as it was in training.")
-        standard = (values - self.centre) / self.scale
-        excess = np.maximum(np.abs(standard) - _LINEAR_RANGE, 0)
-        inputs = [
-            standard.clip(-_LINEAR_RANGE, _LINEAR_RANGE) + np.sign(standard) * np.log1p(excess)
-        ]
+        inputs = [compress((values - self.centre) / self.scale)]
         if self.knots:
             inputs.append(np.interp(values, self.knots[0], self.knots[1]))
         if self.missing:
@@ -113,10 +109,15 @@ class Category:
         return 0 if self.coded else int((codes < 0).sum())
 
 
-Feature = Numeric | Category
+def compress(standard: Array) -> Array:
+    """Logarithmic past a few standard deviations, so that an outlier stays a modest input."""
+    far = np.abs(standard) > _LINEAR_RANGE
+    excess = np.abs(standard[far]) - _LINEAR_RANGE
+    standard[far] = np.copysign(_LINEAR_RANGE + np.log1p(excess), standard[far])
+    return standard
 
 
-def fit_feature(table: Table, column: str, categorical: bool) -> Feature | str:
+def fit_feature(table: Table, column: str, categorical: bool) -> Numeric | Category | str:
     """The column's coding, or the reason for leaving it out."""
     if categorical:
         return _fit_category(table, column, insist=True)

@@ -1,24 +1,31 @@
-"""The one table reader. CSV cells stay text, so nothing is guessed before its role is known."""
+"""The one reader. CSV cells stay text, so nothing is guessed before its role is known."""
 
 import codecs
 import csv
 import gzip
 import io
+import os
 import re
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+from torch import Tensor
 
+from ldr.data.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
+from ldr.data.images import ImageSize, holds_images, read_images
 from ldr.data.table import Table, decimal_mark, name_key
 from ldr.errors import LDRError, check_choice, listing
 from ldr.files import expand
 
-Source = str | Path | pd.DataFrame
+Source = str | Path | pd.DataFrame | Mapping[str, Any] | np.ndarray | Tensor | Table
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50
@@ -26,9 +33,13 @@ _UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
 
 
 def read_table(
-    source: Source, task: str = "task", decimal: str | None = None, usual_decimal: str | None = None
+    source: Source,
+    task: str = "task",
+    decimal: str | None = None,
+    usual_decimal: str | None = None,
+    image_size: ImageSize = None,
 ) -> Table:
-    """Read a frame, a delimited text file, or a Parquet file or folder.
+    """Read a frame, arrays, delimited text, Parquet, or a folder of images.
 
     The name of the `task` column locates the header below any title rows. `usual_decimal`
     settles the decimal mark where neither `decimal` nor the cells do.
@@ -39,8 +50,18 @@ def read_table(
         return Table(
             _tidy(source, "the data frame"), "the data frame", decimal or usual_decimal or "."
         )
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, Mapping | np.ndarray | Tensor):
+        return from_arrays(source if isinstance(source, Mapping) else {INPUTS: source}, "the data")
+    if not isinstance(source, str | os.PathLike):
+        raise LDRError(f"Give a data frame, arrays or a path; got {type(source).__name__}.")
     path = expand(source)
     try:
+        if holds_arrays(path):
+            return read_arrays(path)
+        if not any(path.glob("**/*.parquet")) and holds_images(path):
+            return read_images(path, image_size)
         frame = _read_parquet(path) if _is_parquet(path) else _read_text(path, task)
     except FileNotFoundError:
         raise LDRError(f"There is no file {path}. Check data.path.") from None

@@ -1,81 +1,34 @@
-"""What each column of a table means, and how its rows become tensors."""
+"""How a table's rows become tensors."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from ldr.data.features import Category, Feature, Numeric, fit_codes, fit_feature
-from ldr.data.labels import BinaryLabel, Label, NumericLabel, has_label
+from ldr.data.array_input import ArrayInput
+from ldr.data.features import Category, Numeric, fit_codes, fit_feature
+from ldr.data.labels import BinaryLabel, Label, NumericLabel
 from ldr.data.reader import Source, read_table
+from ldr.data.roles import Examples, Roles
 from ldr.data.table import Table
+from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, listing
 
 log = logging.getLogger(__name__)
 
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+Feature = Numeric | Category | ArrayInput
+
+_KINDS = {
+    "numeric": Numeric,
+    "category": Category,
+    "array": ArrayInput,
+    "binary": BinaryLabel,
+    "real": NumericLabel,
 }
-_KINDS = {"numeric": Numeric, "category": Category, "binary": BinaryLabel, "real": NumericLabel}
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The names of the columns that are not features."""
-
-    task: str = "task"
-    label: str = "label"
-    split: str | None = None
-    """`None` means the column `split` if there is one, and an empty name means no split."""
-
-    def task_column(self, table: Table) -> str:
-        return table.require(self.task, "Name the column of task ids with data.task.")
-
-    def label_column(self, table: Table) -> str:
-        return table.require(self.label, "Name the column to predict with data.label.")
-
-    def split_column(self, table: Table) -> str | None:
-        if self.split is None:
-            return table.find("split")
-        if not self.split:
-            return None
-        return table.require(self.split, "Name the train/val/test column with data.split.")
-
-    def task_ids(self, table: Table) -> pd.Series:
-        """Ids are text as typed: 007 is not 7, and NA can be a site."""
-        column = self.task_column(table)
-        ids = table.text(column)
-        if (empty := ids == "").any():
-            table.refuse(column, empty, "is no task id. Every row needs one.")
-        return ids
-
-    def labelled_splits(self, table: Table) -> dict[str, Table]:
-        """The labelled rows of each split that has any; under `all` when there is no split."""
-        labelled = has_label(table, self.label_column(table))
-        totals = table.text(self.task_column(table)).str.fullmatch("(grand )?total:?", case=False)
-        if totals.sum() == 1 and totals.iloc[-1]:
-            log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
-            labelled = labelled & ~totals.to_numpy(bool)
-        table = table.where(labelled)
-        column = self.split_column(table)
-        if column is None:
-            return {"all": table} if len(table) else {}
-        splits = table.text(column).str.lower().map(_SPLITS)
-        if (unknown := splits.isna()).any():
-            table.refuse(column, unknown, "is not a split. Use train, val or test.")
-        names = [name for name in ("train", "val", "test") if (splits == name).any()]
-        return {name: table.where(splits == name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -87,18 +40,56 @@ class Schema:
     """The training table's decimal mark, for later tables that do not show theirs."""
 
     @property
-    def columns(self) -> tuple[int, ...]:
+    def owners(self) -> tuple[int, ...]:
         """The feature behind each input."""
         return tuple(i for i, feature in enumerate(self.features) for _ in range(feature.width))
 
+    @property
+    def columns(self) -> tuple[int, ...]:
+        """The column behind each input, where each element of an array counts as a column."""
+        firsts = [
+            i == 0 or isinstance(f, ArrayInput) for f in self.features for i in range(f.width)
+        ]
+        return tuple((np.cumsum(firsts, dtype=int) - 1).tolist())
+
+    @property
+    def array(self) -> ArrayInput | None:
+        """The inputs' coding, if they are one array."""
+        only = self.features[0] if len(self.features) == 1 else None
+        return only if isinstance(only, ArrayInput) else None
+
     def read(self, source: Source, decimal: str | None = None) -> Table:
-        return read_table(source, self.roles.task, decimal, self.decimal)
+        # Only a long table is sure to have its task column.
+        known = self.features and self.roles.layout != "long"
+        header = self.features[0].name if known else self.roles.task
+        shape = tuple(self.array.shape) if self.array else ()
+        return read_table(source, header, decimal, self.decimal, shape)
+
+    def for_table(self, table: Table, **names: Any) -> "Schema":
+        """With the roles' columns named as a later table names them. `None` changes nothing."""
+        names = {role: name for role, name in names.items() if name is not None}
+        roles = self.roles
+        applicable = {"long": ("task", "label"), "wide": ("labels",), "classes": ("classes",)}
+        if wrong := [role for role in names if role not in ("split", *applicable[roles.layout])]:
+            right = " and ".join(f"data.{role}" for role in applicable[roles.layout])
+            raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
+        if "labels" in names:
+            given = [names["labels"]] if isinstance(names["labels"], str) else names["labels"]
+            spelling = {table.find(task): task for task in roles.labels or ()}
+            found = table.unpacked(given).matching(given, "Check data.labels.")
+            names["labels"] = [spelling.get(name, name) for name in found]
+        if roles.split and table.find(roles.split) is None:  # new rows need not have a split
+            names.setdefault("split", None)
+        return self.with_roles(replace(roles, **names))
+
+    def with_roles(self, roles: Roles) -> "Schema":
+        return replace(self, roles=roles)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
-        inputs = np.empty((len(table), len(self.columns)), np.float32)
+        inputs = np.empty((len(table), sum(f.width for f in self.features)), np.float32)
         start = 0
         for feature in self.features:
-            column = table.require(feature.name, "The model was trained with it as a feature.")
+            column = self._locate(feature, table)
             unknown = feature.encode(table, column, inputs[:, start : start + feature.width])
             start += feature.width
             if unknown and warn:
@@ -108,8 +99,28 @@ class Schema:
                 )
         return torch.from_numpy(inputs)
 
-    def labels(self, table: Table) -> Tensor:
-        return torch.from_numpy(self.label.encode(table, self.roles.label_column(table))).float()
+    def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
+        """Code the examples, and group them by the numbers of their tasks."""
+        labels = self.label.encode(examples.labels, examples.label_column)
+        rows = examples.rows if self.roles.layout == "wide" else None
+        inputs = self.inputs(examples.table, warn)
+        return Tasks.group(inputs, torch.from_numpy(labels).float(), numbers, count, rows)
+
+    def samples(self, tasks: Tasks) -> Tasks:
+        """What the heads are fitted to: for a class, its own rows against those of the others."""
+        return tasks.against_rest() if self.roles.layout == "classes" else tasks
+
+    def _locate(self, feature: Feature, table: Table) -> str:
+        if not isinstance(feature, ArrayInput):
+            return table.require(feature.name, "The model was trained with it as a feature.")
+        if feature.name in table.arrays:
+            return feature.name
+        if self.array and len(table.arrays) == 1:
+            return next(iter(table.arrays))
+        raise LDRError(
+            f"{table.source} has no array {feature.name!r} with rows of shape {feature.shape}, "
+            f"which the model was trained on. It has {listing(table.names, 20)}."
+        )
 
     def to_json(self) -> dict[str, Any]:
         kinds = {cls: kind for kind, cls in _KINDS.items()}
@@ -140,25 +151,28 @@ def fit_features(
     features: Sequence[str] | None,
     ignore: Sequence[str],
     categorical: Sequence[str],
+    scale_arrays: bool,
+    image_size: int | None,
 ) -> tuple[list[Feature], dict[str, str]]:
     """Code the feature columns; and say, by name, why any were left out."""
 
     def named(setting: str, names: Sequence[str]) -> list[str]:
-        names = [names] if isinstance(names, str) else names
-        return [table.require(name, f"Check data.{setting}.") for name in names]
+        return table.matching(names, f"Check data.{setting}.")
 
-    reserved = [roles.task_column(table), roles.label_column(table), roles.split_column(table)]
-    if len(set(reserved)) < 3:
-        raise LDRError("data.task, data.label and data.split must name different columns.")
-    wanted = list(table.frame.columns) if features is None else named("features", features)
+    def fit(name: str) -> Feature | str:
+        if name in table.arrays:
+            return ArrayInput.fit(table, name, scale_arrays, image_size)
+        return fit_feature(table, name, name in levels)
+
+    reserved = roles.reserved(table)
+    usual = list(table.arrays) if table.images else table.names
+    wanted = usual if features is None else named("features", features)
     if features is not None and (clash := [name for name in wanted if name in reserved]):
         raise LDRError(f"data.features lists {listing(clash)}: the task, label or split column.")
     skipped, levels = {*reserved, *named("ignore", ignore)}, named("categorical", categorical)
-    fitted = {
-        name: fit_feature(table, name, name in levels) for name in wanted if name not in skipped
-    }
+    fitted = {name: fit(name) for name in wanted if name not in skipped}
     kept = [feature for feature in fitted.values() if not isinstance(feature, str)]
     kept += [codes for f in kept if isinstance(f, Numeric) for codes in fit_codes(table, f.name)]
-    # Heads see a prefix of the inputs, so the categories with many levels go last.
-    kept.sort(key=lambda feature: feature.width if isinstance(feature, Category) else 0)
+    # Heads see a prefix of the inputs, so wide categories and arrays go last.
+    kept.sort(key=lambda feature: 0 if isinstance(feature, Numeric) else feature.width)
     return kept, {name: reason for name, reason in fitted.items() if isinstance(reason, str)}

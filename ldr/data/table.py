@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from typing import NoReturn
 
 import numpy as np
@@ -11,6 +13,16 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ldr.errors import LDRError, listing
+
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
 _SAMPLE_ROWS = 2000
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
@@ -30,12 +42,47 @@ class Table:
     source: str
     decimal: str = "."
     """The decimal mark of columns whose cells can be read either way."""
+    arrays: Mapping[str, NDArray] = field(default_factory=dict)
+    """Inputs with several numbers a row. They stay whole: row number i is `array[i - 1]`."""
+    images: bool = False
+    """Whether it came from image files, so that its columns only describe them."""
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def where(self, rows: ArrayLike) -> "Table":
         return replace(self, frame=self.frame.loc[np.asarray(rows)])
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.frame.columns, *self.arrays]
+
+    def unpacked(self, wanted: Iterable[str]) -> "Table":
+        """With the columns y[0], y[1], ... in place of a matrix y, if any of them is wanted."""
+        stems = {name.partition("[")[0] for name in wanted}
+        chosen = {k: array for k, array in self.arrays.items() if k in stems and array.ndim == 2}
+        if not chosen:
+            return self
+        rows = self.frame.index
+        columns = [
+            pd.DataFrame(array[rows - 1].astype(float), rows).rename(columns=f"{k}[{{}}]".format)
+            for k, array in chosen.items()
+        ]
+        others = {k: array for k, array in self.arrays.items() if k not in chosen}
+        return replace(self, frame=pd.concat([self.frame, *columns], axis=1), arrays=others)
+
+    def matching(self, patterns: Iterable[str], remedy: str) -> list[str]:
+        """The columns and arrays with these names. In a name that none has, * is a wildcard."""
+        found = []
+        for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
+            if pattern in self.arrays or self.find(pattern):
+                found.append(self.find(pattern) or pattern)
+                continue
+            glob = name_key(pattern).replace("[", "[[]").replace("?", "[?]")
+            matches = [name for name in self.names if fnmatchcase(name_key(name), glob)]
+            matches = matches or [name for name in self.names if name.startswith(f"{pattern}[")]
+            found += matches or [self.require(pattern, remedy)]
+        return list(dict.fromkeys(found))
 
     def find(self, name: str) -> str | None:
         """The column with this name, spelt as the table spells it."""
@@ -49,7 +96,12 @@ class Table:
     def require(self, name: str, remedy: str) -> str:
         if (found := self.find(name)) is not None:
             return found
-        columns = list(self.frame.columns)
+        if name in self.arrays:
+            shape = list(self.arrays[name].shape)
+            raise LDRError(
+                f"{self.source}: {name!r} has the shape {shape}, and is no column. {remedy}"
+            )
+        columns = self.names
         close = get_close_matches(name, columns, n=1, cutoff=0.8)
         guess = f" Did you mean {close[0]!r}?" if close else ""
         raise LDRError(
@@ -61,8 +113,10 @@ class Table:
         """Raise an error about the first of the rows marked `bad`."""
         cells = self.frame[column][np.asarray(bad)]
         others = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
+        # Stacked label columns are indexed by the column that each cell came from, too.
+        name, row = cells.index[0] if cells.index.nlevels == 2 else (column, cells.index[0])
         raise LDRError(
-            f"{self.source}, column {column!r}, row {cells.index[0]}{others}: "
+            f"{self.source}, column {name!r}, row {row}{others}: "
             f"{listing(cells.iloc[:1])} {problem}"
         )
 

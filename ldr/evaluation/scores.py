@@ -1,15 +1,19 @@
 """Scores over all rows and for each task."""
 
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import accuracy_score, brier_score_loss, roc_auc_score
 
+from ldr.data.roles import Examples
 from ldr.data.table import Table
-from ldr.data.tasks import Tasks
 from ldr.errors import LDRError
-from ldr.fitted.model import FittedModel, Progress
+from ldr.fitted import predictions
+from ldr.fitted.contents import Contents, Progress
+
+log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -19,20 +23,17 @@ class Scores(NamedTuple):
 
 
 def evaluate(
-    model: FittedModel, table: Table, every_row: bool = False, progress: Progress | None = None
+    model: Contents, table: Table, every_row: bool = False, progress: Progress | None = None
 ) -> Scores:
     """Score the `test` rows; or all labelled rows, if asked or if the table has no split."""
-    splits = model.schema.roles.labelled_splits(table)
-    if not splits:
+    examples = model.schema.roles.examples(table)
+    if not len(examples):
         raise LDRError(f"{table.source} has no labelled rows to score.")
-    if every_row or "all" in splits:
-        numbers = np.concatenate([part.frame.index for part in splits.values()])
-        in_sample = any(_trained_on(model, splits[k]) for k in ("train", "all") if k in splits)
-        return score(
-            model, table.where(table.frame.index.isin(numbers)), "all", in_sample, progress
-        )
-    if "test" in splits:
-        return score(model, splits["test"], "test", in_sample=False, progress=progress)
+    if every_row or examples.splits[0] == "all":
+        in_sample = _trained_on(model, examples.where(examples.for_training))
+        return score(model, examples, "all", in_sample, progress)
+    if (test := examples.splits == "test").any():
+        return score(model, examples.where(test), "test", in_sample=False, progress=progress)
     raise LDRError(
         f"{table.source} has no labelled rows whose split is test. "
         "To score every labelled row, set data.split= (to nothing)."
@@ -40,11 +41,14 @@ def evaluate(
 
 
 def score(
-    model: FittedModel, table: Table, split: str, in_sample: bool, progress: Progress | None = None
+    model: Contents,
+    examples: Examples,
+    split: str,
+    in_sample: bool,
+    progress: Progress | None = None,
 ) -> Scores:
-    """Score every row of a table, all of which have labels."""
-    rows = model.predict_table(table, scored=True, progress=progress)
-    rows["task"] = model.schema.roles.task_ids(table)
+    classes = model.schema.roles.layout == "classes"
+    rows = (_classified if classes else _predicted)(model, examples, progress)
     by_task = rows.groupby("task", sort=False).agg(
         rows=("label", "size"), known_task=("known_task", "first"), log_loss=("log_loss", "mean")
     )
@@ -56,23 +60,65 @@ def score(
         "rows": len(rows),
         "tasks": len(by_task),
         "unknown_tasks": int((~by_task["known_task"]).sum()),
-        "mean_label": float(rows["label"].mean()),
-        "mean_prediction": float(rows["prediction"].mean()),
     }
-    labels, predictions = rows["label"], rows["prediction"]
+    if classes:
+        by_task["accuracy"] = (rows["prediction"] == rows["label"]).groupby(rows["task"]).mean()
+        overall["accuracy"] = float(accuracy_score(rows["label"], rows["prediction"]))
+        return Scores(overall, by_task.reset_index())
+    labels, means = rows["label"], rows["prediction"]
+    overall |= {"mean_label": float(labels.mean()), "mean_prediction": float(means.mean())}
     if model.schema.label.likelihood == "bernoulli":
         by_task["auc"] = auc = _auc_by_task(rows)
-        overall["auc"] = float(roc_auc_score(labels, predictions)) if labels.nunique() > 1 else None
+        overall["auc"] = float(roc_auc_score(labels, means)) if labels.nunique() > 1 else None
         overall["mean_task_auc"] = float(auc.mean()) if auc.count() else None
         overall["tasks_with_auc"] = int(auc.count())
-        overall["brier"] = float(brier_score_loss(labels, predictions.clip(0, 1), pos_label=1))
-        overall["accuracy"] = float(accuracy_score(labels, predictions > 0.5))
+        overall["brier"] = float(brier_score_loss(labels, means.clip(0, 1), pos_label=1))
+        overall["accuracy"] = float(accuracy_score(labels, means > 0.5))
     else:
-        squares = (labels - predictions) ** 2
+        squares = (labels - means) ** 2
         by_task["rmse"] = squares.groupby(rows["task"]).mean() ** 0.5
         overall["rmse"] = float(np.sqrt(squares.mean()))
         overall["coverage_90"] = float(labels.between(rows["lower"], rows["upper"]).mean())
     return Scores(overall, by_task.reset_index())
+
+
+def _predicted(model: Contents, examples: Examples, progress: Progress | None) -> pd.DataFrame:
+    numbers, label = model.example_numbers(examples), model.schema.label
+    tasks = model.schema.tasks(examples, numbers + 1, len(model.tasks) + 1)
+    *values, loss = predictions.each_example(
+        model,
+        tasks,
+        np.arange(-1, len(model.tasks)),
+        lambda *rows: predictions.summary(*rows) + predictions.log_loss(*rows),
+        progress,
+    )
+    columns = {
+        "task": examples.tasks,
+        "known_task": numbers >= 0,
+        "label": label.centre + label.scale * tasks.labels.double().numpy(),
+        "log_loss": loss + np.log(label.scale),
+    }
+    return pd.DataFrame(columns | predictions.in_label_units(model, np.stack(values)))
+
+
+def _classified(model: Contents, examples: Examples, progress: Progress | None) -> pd.DataFrame:
+    """N-way scores among all the model's classes."""
+    numbers = model.example_numbers(examples)
+    if (numbers < 0).all():
+        raise LDRError(
+            f"{examples.table.source}: the model has no examples of any of these classes, such as "
+            f"{examples.tasks[0]!r}. Add some with adapt."
+        )
+    if unknown := int((numbers < 0).sum()):
+        log.warning(f"{unknown:,} rows are of classes that the model lacks, and are not scored.")
+    examples, numbers = examples.where(numbers >= 0), numbers[numbers >= 0]
+    inputs, owners = model.schema.inputs(examples.table), np.arange(len(model.tasks))
+    best, loss = np.zeros_like(numbers), np.zeros(len(numbers))
+    for rows, chances in predictions.class_probabilities(model, inputs, owners, progress):
+        best[rows] = chances.argmax(0)
+        loss[rows] = -np.log(np.take_along_axis(chances, numbers[None, rows], 0)[0])
+    columns = {"task": examples.tasks, "known_task": True, "label": numbers, "prediction": best}
+    return pd.DataFrame(columns | {"log_loss": loss})
 
 
 def _auc_by_task(rows: pd.DataFrame) -> pd.Series:
@@ -84,11 +130,14 @@ def _auc_by_task(rows: pd.DataFrame) -> pd.Series:
     return (ranks - positive * (positive + 1) / 2) / pairs.where(pairs > 0)
 
 
-def _trained_on(model: FittedModel, table: Table) -> bool:
-    """Whether most rows belong to tasks whose rows here are exactly those of their training."""
-    numbers = model.task_numbers(table)
-    known = table.where(numbers >= 0)
-    inputs, labels = model.schema.inputs(known, warn=False), model.schema.labels(known)
-    tasks = Tasks.group(inputs, labels, numbers[numbers >= 0], len(model.tasks))
-    same = tasks.digests() == model.tasks["digest"].to_numpy()
-    return bool(2 * tasks.lengths[same].sum() > len(table))
+def _trained_on(model: Contents, examples: Examples) -> bool:
+    """Whether most rows belong to tasks whose rows here are exactly some that they learned from."""
+    if not len(examples):
+        return False
+    numbers = model.example_numbers(examples)
+    tasks = model.schema.tasks(examples, numbers + 1, len(model.tasks) + 1, warn=False)
+    digests = tasks.digests()[1:]
+    same = digests == model.tasks["digest"].to_numpy()
+    task, digest = model.submissions.T
+    same[task[digests[task] == digest]] = True
+    return bool(2 * tasks.lengths[1:][same].sum() > len(examples))

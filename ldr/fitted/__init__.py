@@ -1,1 +1,1 @@
-"""The trained model: predict, save and load, without Lightning or Hydra."""
+"""The trained model: predict, adapt, save and load, without Lightning or Hydra."""

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from functools import cache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,22 @@ import pandas as pd
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.files import replacing
+from ldr.fitted.contents import Contents
 from ldr.fitted.store import HeadStore
 from ldr.inference.heads import HeadInference
-from ldr.model.architecture import Architecture, Weights
+from ldr.model.architecture import Architecture
 
 VERSION = 1
 FOLDER = "model"
 _MANIFEST = "model.json"
 _TASK_COLUMNS = ("rows", "evidence", "digest")
 
-
-@dataclass(frozen=True, repr=False)
-class Contents:
-    schema: Schema
-    inference: HeadInference
-    weights: Weights
-    """One entry on the leading axis for each draw."""
-    tasks: pd.DataFrame
-    """By task id: its training `rows`, their `digest`, and its mean log `evidence` over draws."""
-    heads: HeadStore
+File = dict[str, Tensor]
 
 
 def write_model(model: Contents, directory: Path) -> None:
@@ -44,65 +36,109 @@ def write_model(model: Contents, directory: Path) -> None:
         raise LDRError(f"{target} holds something other than a model. Save to another folder.")
     checksums = {}
     with replacing(target) as draft:
-
-        def write(name: str, tensors: dict[str, Tensor]) -> None:
-            tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        draft.mkdir()
+        for name, tensors in _files(model):
             (draft / name).write_bytes(save(tensors))
             checksums[name] = _checksum(tensors)
-
-        draft.mkdir()
-        write("weights.safetensors", {k: w.clone() for k, w in model.weights.items()})
-        write("tasks.safetensors", {k: torch.tensor(model.tasks[k].values) for k in _TASK_COLUMNS})
-        for number, chunk in enumerate(model.heads.chunks):
-            write(_chunk_name(number), {"heads": chunk()})
-        manifest = {
-            "format_version": VERSION,
-            "architecture": asdict(model.inference.architecture),
-            "posterior": model.inference.posterior,
-            "draws": model.heads.draws,
-            "chunk_tasks": model.heads.chunk_tasks,
-            "schema": model.schema.to_json(),
-            "files": checksums,
-            "task_ids": model.tasks.index.tolist(),
-        }
+        manifest = _manifest(model) | {"files": checksums}
         manifest["checksum"] = _manifest_checksum(manifest)
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
-def read_model(directory: Path) -> Contents:
+def read_model(directory: Path, backbone: nn.Module | None = None) -> Contents:
     folder = directory if (directory / _MANIFEST).is_file() else directory / FOLDER
     manifest = _read_manifest(folder / _MANIFEST, directory)
 
-    def open_file(name: str) -> Callable[[], dict[str, Tensor]]:
-        """Map the file now, so that it may be replaced; read and check it at first use."""
+    def open_file(name: str) -> _MappedFile:
         try:
-            tensors = load_file(folder / name)
+            return _MappedFile(folder / name, load_file(folder / name), manifest["files"][name])
         except (OSError, SafetensorError) as error:
             raise LDRError(f"{folder / name} is missing or damaged: {error}") from error
 
-        @cache
-        def checked() -> dict[str, Tensor]:
-            if _checksum(tensors) != manifest["files"][name]:
-                raise LDRError(f"{folder / name} is damaged: it has changed since it was saved.")
-            return tensors
+    return _assemble(manifest, open_file, backbone)
 
-        return checked
 
-    def open_chunk(number: int) -> Callable[[], Tensor]:
-        tensors = open_file(_chunk_name(number))
-        return lambda: tensors()["heads"]
+def to_plain(model: Contents) -> dict[str, Any]:
+    """The same files as text and tensors, for a checkpoint."""
+    return {"manifest": json.dumps(_manifest(model)), "files": dict(_files(model))}
 
-    architecture = Architecture(**manifest["architecture"])
+
+def from_plain(saved: dict[str, Any], backbone: nn.Module | None = None) -> Contents:
+    def open_file(name: str) -> Callable[[], File]:
+        return {key: tensor.cpu() for key, tensor in saved["files"][name].items()}.copy
+
+    return _assemble(json.loads(saved["manifest"]), open_file, backbone)
+
+
+@dataclass
+class _MappedFile:
+    """Mapped when it is opened, so that it may be replaced; read and checked at first use."""
+
+    path: Path
+    tensors: File
+    checksum: str | None
+
+    def __call__(self) -> File:
+        if self.checksum is not None and _checksum(self.tensors) != self.checksum:
+            raise LDRError(f"{self.path} is damaged: it has changed since it was saved.")
+        self.checksum = None
+        return self.tensors
+
+
+def _manifest(model: Contents) -> dict[str, Any]:
+    return {
+        "format_version": VERSION,
+        "architecture": model.inference.architecture.to_json(),
+        "posterior": model.inference.posterior,
+        "draws": model.heads.draws,
+        "chunk_tasks": model.heads.chunk_tasks,
+        "reach": model.reach,
+        "schema": model.schema.to_json(),
+        "task_ids": model.tasks.index.tolist(),
+    }
+
+
+def _files(model: Contents) -> Iterator[tuple[str, File]]:
+    def apart(tensors: File) -> File:  # safetensors refuses tensors that share memory
+        return {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
+
+    columns = {name: model.tasks[name].to_numpy() for name in _TASK_COLUMNS}
+    columns["submissions"] = model.submissions
+    yield "tasks.safetensors", {name: torch.tensor(values) for name, values in columns.items()}
+    yield "weights.safetensors", apart(model.weights)
+    yield "memory.safetensors", apart(model.memory())
+    if backbone := model.inference.architecture.backbone:
+        yield "backbone.safetensors", apart(backbone.module.state_dict())
+    for number, chunk in enumerate(model.heads.chunks):
+        yield _chunk_name(number), {"heads": chunk().contiguous()}
+
+
+def _assemble(
+    manifest: dict[str, Any],
+    open_file: Callable[[str], Callable[[], File]],
+    backbone: nn.Module | None,
+) -> Contents:
+    architecture = Architecture.from_json(manifest["architecture"], backbone)
+    weights, columns = open_file("weights.safetensors")(), open_file("tasks.safetensors")()
+    if architecture.backbone:
+        architecture.backbone.restore(open_file("backbone.safetensors")(), weights)
     ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
-    columns = open_file("tasks.safetensors")()
-    chunks = [open_chunk(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
+    names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
+    chunks = [partial(_heads, open_file(name)) for name in names]
     return Contents(
         schema=Schema.from_json(manifest["schema"]),
         inference=HeadInference(architecture, manifest["posterior"]),
-        weights=open_file("weights.safetensors")(),
+        weights=weights,
         tasks=pd.DataFrame({name: columns[name].numpy() for name in _TASK_COLUMNS}, index=ids),
         heads=HeadStore(architecture, manifest["draws"], chunk_tasks, chunks),
+        submissions=columns["submissions"].numpy(),
+        reach=manifest["reach"],
+        memory=open_file("memory.safetensors"),
     )
+
+
+def _heads(file: Callable[[], File]) -> Tensor:
+    return file()["heads"]
 
 
 def _read_manifest(path: Path, directory: Path) -> dict[str, Any]:

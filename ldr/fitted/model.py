@@ -1,32 +1,32 @@
-"""A trained model and its predictions."""
+"""A trained model as its user sees it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+from torch import nn
 
-from ldr.data.batching import sweep
 from ldr.data.reader import Source
 from ldr.data.table import Table
-from ldr.data.tasks import Indices, Tasks
+from ldr.data.tasks import Indices
+from ldr.errors import LDRError, listing
 from ldr.files import expand
-from ldr.fitted.format import Contents, read_model, write_model
-from ldr.inference import predictive
-
-Progress = Callable[[int, int], None]
-"""Told the work done and the work in all."""
-
-_BATCH_CELLS = 1 << 15
-_LONGEST_PIECE = 512
+from ldr.fitted import adaptation, predictions
+from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.format import read_model, write_model
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class FittedModel(Contents):
-    """Draws of the shared weights, and under each a posterior for every task's head."""
+    """Draws of the shared weights, and under each a posterior for every task's head.
+
+    Wherever a method takes a `frame`, it also takes a path, an array, or a dict of arrays.
+    """
+
+    report: pd.DataFrame | None = None
+    """What the `adapt` that made this model did to each task."""
 
     def __repr__(self) -> str:
         return (
@@ -34,80 +34,118 @@ class FittedModel(Contents):
             f"likelihood={self.schema.label.likelihood!r}, posterior={self.inference.posterior!r})"
         )
 
-    def predict(self, frame: Source) -> pd.DataFrame:
-        """One row for each row of a data frame or file, in order; a frame keeps its index.
+    def predict(self, frame: Source, tasks: Sequence[str] | None = None) -> pd.DataFrame:
+        """One row for each row of a frame, in order; a data frame keeps its index.
 
         The columns are `task`, `prediction`, `std`, `lower` and `upper` (a 90% interval), and
         `known_task`, which is false where the learned prior had to answer.
+
+        For classes, `task` is the most probable of `tasks`, by default of all. For a wide table
+        there is no `task`, and each of `tasks` has its own `prediction_<task>` and so on.
         """
-        predictions = self.predict_table(self.schema.read(frame))
-        if isinstance(frame, pd.DataFrame):
-            return predictions.set_axis(frame.index)
-        return predictions.reset_index(drop=True)
+        return _indexed_like(self.predict_table(self.schema.read(frame), tasks), frame)
+
+    def predict_tasks(self, frame: Source, tasks: Sequence[str] | None = None) -> pd.DataFrame:
+        """Every task's prediction for every row, with a column for each of `tasks`.
+
+        For classes these are the probabilities that a row is of each, given that it is of one.
+        """
+        table, (ids, numbers) = self.schema.read(frame), self._chosen(tasks)
+        means = predictions.each_pair(self, self.schema.inputs(table), numbers, predictions.mean)
+        values = predictions.in_label_units(self, means)["prediction"]
+        if self.schema.roles.layout == "classes":
+            values = predictions.exactly_one(values)
+        return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
+
+    def adapt(
+        self,
+        frame: Source,
+        mode: str = "update",
+        *,
+        labels: Sequence[str] | None = None,
+        progress: Progress | None = None,
+    ) -> "FittedModel":
+        """A new model that has also learned from these rows. This one is left as it is.
+
+        Tasks that the rows do not mention keep their predictions exactly. The new model's
+        `report` has each task's evidence under the learned prior, and any warning about it.
+
+        Args:
+            mode: `update` adds the rows to what a task has seen; `replace` forgets the rest.
+            labels: A wide table's label columns, if any of them is a new task.
+        """
+        table = self.schema.read(frame)
+        reading = self.schema.for_table(table, labels=labels)
+        contents, report = adaptation.adapt(self, table, reading, mode, progress)
+        return replace(FittedModel(**vars(contents)), report=report)
 
     def save(self, directory: str | Path) -> None:
         """Write the model to `directory/model`, replacing any there only once it is whole."""
         write_model(self, expand(directory))
 
     def predict_table(
-        self, table: Table, scored: bool = False, progress: Progress | None = None
+        self, table: Table, tasks: Sequence[str] | None = None, progress: Progress | None = None
     ) -> pd.DataFrame:
-        """Predictions; if `scored`, with each row's coded `label` and its `log_loss`."""
-        numbers = self.task_numbers(table)
-        labels = self.schema.labels(table) if scored else torch.zeros(len(table))
-        results = torch.zeros(5, len(table), dtype=torch.float64)
-        done = 0
-        for rows, mixture in self._mixtures(self.schema.inputs(table), numbers):
-            summary = [*predictive.moments(mixture), *predictive.interval(mixture)]
-            results[:4, rows] = torch.stack(summary)
-            if scored:
-                results[4, rows] = -predictive.log_density(mixture, labels[rows].double())
-            done += len(rows)
-            if progress:
-                progress(done, len(table))
+        roles = self.schema.roles
+        if roles.layout == "long":
+            if tasks is not None:
+                raise LDRError("Each row names its own task, so there are no tasks to choose.")
+            numbers, ids = self.task_numbers(table), table.frame[roles.task_column(table)]
+            values = predictions.each_row(self, self.schema.inputs(table), numbers, progress)
+            columns = {"task": ids, **self._described(values, numbers >= 0)}
+        else:
+            answer = self._wide if roles.layout == "wide" else self._most_probable
+            columns = answer(table, *self._chosen(tasks), progress)
+        files = {"file": table.frame["file"]} if table.images else {}
+        return pd.DataFrame(files | columns, index=table.frame.index)
 
-        mean, std, lower, upper, loss = results.numpy()
-        centre, scale = self.schema.label.centre, self.schema.label.scale
-        columns = {
-            "task": table.frame[self.schema.roles.task_column(table)],
-            "prediction": centre + scale * mean,
-            "std": scale * std,
-            "lower": centre + scale * lower,
-            "upper": centre + scale * upper,
-            "known_task": numbers >= 0,
+    def _wide(
+        self, table: Table, ids: pd.Index, numbers: Indices, progress: Progress | None
+    ) -> dict[str, object]:
+        inputs = self.schema.inputs(table)
+        values = predictions.each_pair(self, inputs, numbers, predictions.summary, progress)
+        return {
+            f"{name}_{task}": column
+            for i, task in enumerate(ids)
+            for name, column in self._described(values[:, i], numbers[i] >= 0).items()
         }
-        if scored:
-            columns["label"] = centre + scale * labels.double().numpy()
-            columns["log_loss"] = loss + np.log(scale)
-        return pd.DataFrame(columns, index=table.frame.index)
 
-    def task_numbers(self, table: Table) -> Indices:
-        """Each row's position in `tasks`, or -1."""
-        ids = pd.Index(self.schema.roles.task_ids(table))
-        numbers = self.tasks.index.get_indexer(ids)
-        if table.frame[self.schema.roles.task_column(table)].dtype.kind == "f":
-            # A float cannot say whether it was typed as 7 or as 7.0.
-            numbers = np.where(numbers < 0, self.tasks.index.get_indexer(ids + ".0"), numbers)
-        return numbers.astype(np.int64)
+    def _most_probable(
+        self, table: Table, ids: pd.Index, numbers: Indices, progress: Progress | None
+    ) -> dict[str, object]:
+        inputs, best = self.schema.inputs(table), np.zeros(len(table), np.int64)
+        for rows, chances in predictions.class_probabilities(self, inputs, numbers, progress):
+            best[rows] = chances.argmax(0)
+        values = predictions.each_row(self, inputs, numbers[best])
+        return {"task": ids[best], **self._described(values, True)}
 
-    def _mixtures(
-        self, inputs: Tensor, numbers: Indices
-    ) -> Iterator[tuple[Indices, predictive.Mixture]]:
-        """In float64, so that a row's answer does not depend on the rows beside it."""
-        architecture = self.inference.architecture
-        weights = {name: weight.double() for name, weight in self.weights.items()}
-        tasks = Tasks.group(inputs, torch.zeros(len(inputs)), numbers + 1, len(self.tasks) + 1)
-        # Rows are independent given their head, so a long task can be cut anywhere.
-        cuts = np.union1d(tasks.offsets, np.arange(0, len(inputs), _LONGEST_PIECE))
-        pieces, owners = replace(tasks, offsets=cuts), numbers[tasks.order[cuts[:-1]]]
-        slots = _BATCH_CELLS // self.heads.draws
-        for group in sweep(pieces.lengths, slots, architecture.latent_size // 4):
-            batch, rows = pieces.batch(group)
-            networks = torch.from_numpy(owners[group] % (len(self.tasks) + 1))
-            batch = batch._replace(tasks=networks).to("cpu", torch.float64)
-            yield rows, self.inference.predict(weights, batch, self.heads.select(owners[group]))
+    def _described(self, values: np.ndarray, known: object) -> dict[str, object]:
+        return {**predictions.in_label_units(self, values), "known_task": known}
+
+    def _chosen(self, tasks: Sequence[str] | None) -> tuple[pd.Index, Indices]:
+        if tasks is None:
+            return self.tasks.index, np.arange(len(self.tasks))
+        ids = pd.Index([tasks] if isinstance(tasks, str) else list(map(str, tasks))).unique()
+        if not len(ids):
+            raise LDRError("tasks is empty. Name at least one, or leave it out for all.")
+        numbers = self.tasks.index.get_indexer(ids).astype(np.int64)
+        if self.schema.roles.layout == "classes" and (numbers < 0).any():
+            raise LDRError(
+                f"The model has no examples of the classes {listing(ids[numbers < 0])}. "
+                "Add some with adapt."
+            )
+        return ids, numbers
 
 
-def load(directory: str | Path) -> FittedModel:
-    """Open a run folder, or a folder written by `FittedModel.save`. Nothing in it is executed."""
-    return FittedModel(**vars(read_model(expand(directory))))
+def load(directory: str | Path, backbone: nn.Module | None = None) -> FittedModel:
+    """Open a run folder, or a folder written by `FittedModel.save`. Nothing in it is executed.
+
+    If the LDR was a custom module, pass one of the same structure. Its weights do not matter.
+    """
+    return FittedModel(**vars(read_model(expand(directory), backbone)))
+
+
+def _indexed_like(answers: pd.DataFrame, frame: Source) -> pd.DataFrame:
+    if isinstance(frame, pd.DataFrame):
+        return answers.set_axis(frame.index)
+    return answers.reset_index(drop=True)

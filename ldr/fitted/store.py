@@ -44,6 +44,17 @@ class HeadStore:
         chunks = [chunk.detach for chunk in packed.split(chunk_tasks)]
         return cls(architecture, packed.shape[1], chunk_tasks, chunks)
 
+    def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
+        """A store with these heads set or appended. It shares the chunks that they do not touch."""
+        chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
+        for number in np.unique(chunk):
+            here = chunk == number
+            old = chunks[number]() if number < len(chunks) else packed[:0]
+            new = torch.cat([old, packed[: max(within[here].max() + 1 - len(old), 0)]])
+            new[within[here]] = packed[here]
+            chunks[number : number + 1] = [new.detach]
+        return HeadStore(self.architecture, self.draws, self.chunk_tasks, chunks)
+
     def select(self, tasks: Indices) -> Heads:
         """These tasks' heads in float64. The number -1 gets the prior."""
         sizes = packed_sizes(self.architecture)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from ldr.errors import check_at_least, check_choice
 from ldr.inference import laplace, variational
@@ -62,17 +63,23 @@ class HeadInference:
 
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO, differentiable in the weights."""
-        features = head_inputs(self.architecture, weights, batch)
+        features = head_inputs(self.architecture, weights, batch, training=True)
         with _full_precision(features.device):
             problem, constant, _ = self._pose(weights, batch, features)
             evidence, solution = log_evidence(problem, SOLVERS[self.posterior], self.steps)
         return evidence.view(features.shape[:2]) + constant, solution
 
     @torch.no_grad()
-    def fit(self, weights: Weights, batch: Batch) -> Fit:
-        """Converged posteriors. Give it float64 weights and inputs."""
+    def fit(self, weights: Weights, batch: Batch, start: Heads | None = None) -> Fit:
+        """Converged posteriors. Give it float64 weights and inputs.
+
+        Heads to `start` from stand in for the prior, so the evidence is conditional on their rows.
+        """
         features = head_inputs(self.architecture, weights, batch)
-        problem, constant, anchor = self._pose(weights, batch, features)
+        anchor = None if start is None else start.anchor
+        problem, constant, anchor = self._pose(weights, batch, features, anchor)
+        if start is not None:
+            problem = _given(problem, start)
         solution = SOLVERS[self.posterior](problem, None)
         _, factor, info = factorise(problem.design, solution.curvature, primal=True)
         evidence = torch.where(info == 0, solution.evidence, torch.nan)
@@ -80,6 +87,9 @@ class HeadInference:
             x.unflatten(0, features.shape[:2])
             for x in (solution.mean, factor, evidence, solution.residual)
         )
+        if start is not None:
+            step = solve_triangular(start.factor.mT, mean.unsqueeze(-1), upper=True)
+            mean, factor = start.mean + step.squeeze(-1), start.factor @ factor
         return Fit(Heads(mean, factor, anchor), evidence + constant, residual)
 
     @torch.no_grad()
@@ -91,7 +101,7 @@ class HeadInference:
         mean = offset + (design @ heads.mean.unsqueeze(-1)).squeeze(-1)
         variance = torch.zeros_like(mean)
         if self.posterior != "map":
-            half = torch.linalg.solve_triangular(heads.factor, design.mT, upper=False)
+            half = solve_triangular(heads.factor, design.mT, upper=False)
             variance += half.square().sum(-2)
         if "noise" in weights:
             variance += weights["noise"].square().view(-1, 1, 1)
@@ -99,7 +109,7 @@ class HeadInference:
         return Mixture(self.architecture.likelihood, mean[:, real], variance[:, real])
 
     def _pose(
-        self, weights: Weights, batch: Batch, features: Tensor
+        self, weights: Weights, batch: Batch, features: Tensor, anchor: Tensor | None = None
     ) -> tuple[Regression, Tensor, Tensor]:
         """The regression, the constant that its evidence lacks, and the anchor."""
         likelihood = LIKELIHOODS[self.architecture.likelihood]
@@ -122,7 +132,7 @@ class HeadInference:
             return *posed(None), offset.new_zeros(*offset.shape[:2], 0)
         # The rigid model's head takes credit for what the deviation explains, and sigma_Pi then
         # runs away. So solve once more, linearised there.
-        anchor = head_at(head_at(None))
+        anchor = head_at(head_at(None)) if anchor is None else anchor
         return *posed(anchor), anchor
 
     def _with_deviation(
@@ -161,6 +171,13 @@ def _whiten(weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:
     mean, factor = weights["head.mean"], weights["head.factor"]
     flat, shape = features.flatten(1, 2).to(mean.dtype), features.shape
     return matvec(flat, mean).view(shape[:-1]), torch.bmm(flat, factor).view(shape)
+
+
+def _given(problem: Regression, start: Heads) -> Regression:
+    """The same regression in v, where u = mean + factor^-T v, so that `start` is N(0, I)."""
+    mean, factor = start.mean.flatten(0, 1), start.factor.flatten(0, 1)
+    design = solve_triangular(factor.mT, problem.design, upper=True, left=False)
+    return problem._replace(offset=problem.offset + matvec(problem.design, mean), design=design)
 
 
 @contextmanager

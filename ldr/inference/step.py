@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ldr.inference.dynamics import Schedule, State, advance
 from ldr.inference.heads import HeadInference
+from ldr.inference.memory import Recalled
 from ldr.model.batch import Batch
 from ldr.model.prior import Prior
 
@@ -29,6 +30,8 @@ class Learner:
     prior: Prior
     heads: HeadInference
     schedule: Schedule
+    recalled: Recalled | None = None
+    """What tasks that are no longer at hand said about the position."""
 
 
 def log_posterior(
@@ -41,8 +44,13 @@ def log_posterior(
         total = (evidence * batch.weight).sum(-1)
         (gradient,) = torch.autograd.grad(total.sum(), leaf)
     total, pull = total.detach().to(position.dtype), learner.prior.precision * position
+    penalty = pull * position
+    if learner.recalled:
+        distance = position - learner.recalled.position
+        force = learner.recalled.information * distance
+        pull, penalty = pull + force, torch.addcmul(penalty, force, distance)
     failures = solution.info.view_as(evidence).count_nonzero(-1)
-    value = torch.where(failures == 0, total - 0.5 * (pull * position).sum(-1), torch.nan)
+    value = torch.where(failures == 0, total - 0.5 * penalty.sum(-1), torch.nan)
     diagnostics = Diagnostics(total.mean(), solution.residual.mean(), failures.sum().float())
     return value, gradient - pull, diagnostics
 

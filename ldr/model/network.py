@@ -28,18 +28,21 @@ def by_task(flat: Float[Tensor, "c rows n"], batch: Batch) -> Float[Tensor, "c t
 
 
 def head_inputs(
-    architecture: Architecture, weights: Weights, batch: Batch
+    architecture: Architecture, weights: Weights, batch: Batch, training: bool = False
 ) -> Float[Tensor, "c tasks m a"]:
     """[phi(x), the direct inputs, 1] for every row of every task."""
     if architecture.sharing == "none":
         own = {k: w.index_select(1, batch.tasks) for k, w in weights.items() if k[:4] == "ldr."}
         inputs = by_task(batch.inputs[None], batch)
-        return _join(architecture, forward(own, inputs))
-    return by_task(_join(architecture, forward(weights, batch.inputs)), batch)
+        return _join(architecture, inputs, forward(own, inputs).features)
+    if architecture.backbone:
+        features = architecture.backbone(weights, batch.inputs, training)
+    else:
+        features = forward(weights, batch.inputs).features
+    return by_task(_join(architecture, batch.inputs, features), batch)
 
 
-def _join(architecture: Architecture, activations: Activations) -> Tensor:
-    inputs, _, features = activations
+def _join(architecture: Architecture, inputs: Tensor, features: Tensor) -> Tensor:
     direct = inputs[..., : architecture.direct].expand(*features.shape[:-1], -1)
     return torch.cat([features, direct, direct.new_ones(*direct.shape[:-1], 1)], dim=-1)
 

@@ -55,8 +55,9 @@ class Prior(nn.Module):
     """The log prior of a position is -sum(precision * position^2) / 2."""
     optimisable: Float[Tensor, " p"]
     """One for each coordinate that has a useful mode; the rest can only be sampled."""
-    _spread: Tensor
-    _centre: Tensor
+    spread: Float[Tensor, " p"]
+    centre: Float[Tensor, " p"]
+    """A position stands for the values centre + spread * position."""
     _columns: Tensor
     _groups: Tensor
     _unit: Tensor
@@ -93,10 +94,10 @@ class Prior(nn.Module):
         tables = {
             "precision": 1 - self._indicator(("head.", "noise") if hyperprior == "flat" else ()),
             "optimisable": 1 - self._indicator(_SAMPLED_ONLY),
-            "_spread": torch.cat(
+            "spread": torch.cat(
                 [(torch.ones(b.shape) * b.spread).ravel() for b in blocks.values()]
             ),
-            "_centre": torch.cat(
+            "centre": torch.cat(
                 [(torch.ones(b.shape) * b.centre).ravel() for b in blocks.values()]
             ),
             "_columns": torch.tensor(columns, dtype=torch.long),
@@ -111,6 +112,10 @@ class Prior(nn.Module):
 
     def _network_blocks(self, columns: int) -> dict[str, _Normal]:
         arch = self.architecture
+        if arch.backbone:
+            centres = arch.backbone.centres()
+            blocks = {k: _Normal(tuple(w.shape), _spread(w), w.cpu()) for k, w in centres.items()}
+            return blocks | {"ldr.scales": _Normal((len(blocks),), 1.0)}
         # The extra network has no data. It answers for tasks that were never seen.
         copies = (self.tasks + 1,) if arch.sharing == "none" else ()
         return {
@@ -146,13 +151,9 @@ class Prior(nn.Module):
         return 0.7 * self._indicator(_LAYERS) * torch.randn(chains, self.size, generator=generator)
 
     def weights(self, position: Float[Tensor, "c p"]) -> Weights:
-        chains = len(position)
-        parts = torch.addcmul(self._centre, self._spread, position).split(self._sizes, dim=-1)
-        z = {
-            name: part if len(shape) == 1 else part.view(chains, *shape)
-            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }
-        weights = self._network(z) | self._head(z, chains)
+        chains, z = len(position), self.values(position)
+        network = self._backbone if self.architecture.backbone else self._network
+        weights = network(z) | self._head(z, chains)
         if "noise" in z:
             weights["noise"] = z["noise"].exp() + _NOISE_FLOOR
         if "deviation" in z:
@@ -160,6 +161,24 @@ class Prior(nn.Module):
         elif self.architecture.sharing == "soft":
             weights["deviation"] = position.new_full((chains,), self.deviation or 0.0)
         return weights
+
+    def values(self, position: Float[Tensor, "c p"]) -> Weights:
+        """The named blocks in their own units, which do not depend on this prior's centre."""
+        return self.split(torch.addcmul(self.centre, self.spread, position))
+
+    def split(self, flat: Float[Tensor, "c p"]) -> Weights:
+        parts = zip(self.shapes.items(), flat.split(self._sizes, dim=-1), strict=True)
+        return {k: x if len(shape) == 1 else x.view(len(flat), *shape) for (k, shape), x in parts}
+
+    def _backbone(self, z: Weights) -> Weights:
+        """w ~ N(w0, s^2 spread^2) in each tensor, where w0 is the module as it was given."""
+        centres = self.split(self.centre.unsqueeze(0))
+        names = [name for name in z if name.startswith("ldr.module.")]
+        scales = _inverse_gamma_scale(z["ldr.scales"]).unbind(-1)
+        return {
+            name: torch.lerp(centres[name], z[name], scale.view(-1, *[1] * len(self.shapes[name])))
+            for name, scale in zip(names, scales, strict=True)
+        }
 
     def _network(self, z: Weights) -> Weights:
         """w ~ N(0, s^2 / fan-in) in each layer, times each column's relevance in the first."""
@@ -185,6 +204,13 @@ class Prior(nn.Module):
     def _indicator(self, prefixes: tuple[str, ...]) -> Tensor:
         chosen = torch.tensor([float(name.startswith(prefixes)) for name in self.shapes])
         return chosen.repeat_interleave(torch.tensor(self._sizes))
+
+
+def _spread(given: Tensor) -> float:
+    """As in the tanh network, unless a matrix starts wider, as an embedding does."""
+    if given.dim() < 2 or not given.numel():
+        return 0.3
+    return max(given[0].numel() ** -0.5, float(given.square().mean().sqrt()))
 
 
 def _inverse_gamma_scale(z: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ldr.training.monitor import is_logging_step
 
 
 class AtomicCheckpoint(Callback):
-    """Save early, then every so many seconds, and at the end before the final pass.
+    """Save early, then every so many seconds, and at the end.
 
     Lightning's own writes are not atomic across file systems, and swallow a PermissionError.
     """

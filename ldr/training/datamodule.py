@@ -1,43 +1,61 @@
 """A table of tasks as a LightningDataModule."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from lightning import LightningDataModule
 
-from ldr.data.batching import BatchStream, sweep
+from ldr.data.batching import BatchStream, EpisodeStream, slots_for, sweep
 from ldr.data.corpus import prepare
+from ldr.data.datasets import Samples, read_samples
+from ldr.data.holdout import Holdout
 from ldr.data.reader import Source, read_table
-from ldr.data.schema import Roles
+from ldr.data.roles import Roles
 from ldr.data.tasks import Indices, Tasks
-from ldr.errors import check_at_least, check_choice
+from ldr.errors import LDRError, check_at_least, check_choice
+from ldr.evaluation import few_shot
+from ldr.fitted.contents import Progress
+from ldr.fitted.model import FittedModel, load
 from ldr.model.batch import Batch
-from ldr.training import defaults
+from ldr.training import continuation, defaults
 
 _MONITORED_TASKS = 200
 _MONITORED_ROWS = 50_000
+_SCORED_ROWS = 8192
 
 
 class TaskDataModule(LightningDataModule):
-    """One table, with a row for each example of each task. It is read and checked at once.
+    """The tasks' data, which is read and checked at once.
 
     Args:
-        table: A data frame, or the path of a CSV or Parquet file.
+        table: A data frame, a dict of arrays, or the path of a CSV, Parquet, .npz or .npy file or
+            of a folder of .npy files or images.
         task: The column of task ids.
         label: The column to predict.
+        labels: Instead of those two, a wide table's label columns, each of which is a task.
+        classes: Or a column of classes, each of which becomes a binary task.
         split: The column of train, val and test. By default `split`, if there is one.
-        features: The feature columns. By default all the others.
+        features: The feature columns and arrays. By default all the others.
         ignore: Columns to leave out.
         categorical: Columns to treat as categories even if they hold numbers.
         likelihood: `bernoulli`, `gaussian`, or `auto` to choose by the labels.
         positive: Which of two labels counts as 1.
         decimal: The decimal mark of a text file, where its cells leave that in doubt.
+        scale_arrays: Whether arrays are standardised, or reach the LDR as they are.
+        image_size: The longer side that images are scaled to. For files, by default at most 64.
+        holdout_tasks: Tasks to keep out of training, for `holdout_curve`: a share, a count, a
+            list of ids, or `unseen` for those that have no training rows.
+        init: An earlier model or run folder to go on from. Its coding of the columns is kept,
+            and `LDRModule` takes its sizes and weights.
         batch_rows: Rows in a batch, padding included. By default it follows the data's size.
-        task_rows: The most rows of one task in a step. Saved heads use all rows.
+        task_rows: The most rows of one task in a step: by default 4,096, or 4 of a class.
         monitor: The split that the validation loop scores.
-        seed: Fixes the order of the batches.
+        seed: Fixes the order of the batches, and which tasks are held out.
     """
 
     def __init__(
@@ -46,6 +64,8 @@ class TaskDataModule(LightningDataModule):
         *,
         task: str = "task",
         label: str = "label",
+        labels: Sequence[str] | None = None,
+        classes: str | None = None,
         split: str | None = None,
         features: Sequence[str] | None = None,
         ignore: Sequence[str] = (),
@@ -53,28 +73,81 @@ class TaskDataModule(LightningDataModule):
         likelihood: str = "auto",
         positive: str | None = None,
         decimal: str | None = None,
+        scale_arrays: bool = True,
+        image_size: int | None = None,
+        holdout_tasks: Holdout = None,
+        init: FittedModel | str | Path | None = None,
         batch_rows: int | None = None,
-        task_rows: int = 4096,
+        task_rows: int | None = None,
         monitor: str = "val",
         seed: int = 0,
     ) -> None:
         super().__init__()
         check_at_least("batch_rows", batch_rows, 1)
         check_at_least("task_rows", task_rows, 1)
+        check_at_least("image_size", image_size, 1)
         check_at_least("seed", seed, 0)
         check_choice("monitor", monitor, ("val", "test"))
+        roles, schema = Roles(task, label, split, labels, classes), None
+        self.init = load(init) if isinstance(init, str | Path) else init
+        if self.init is None:
+            header = (
+                classes or (labels if isinstance(labels, str) else labels and labels[0]) or task
+            )
+            self.table = read_table(table, str(header), decimal, image_size=image_size)
+        else:
+            self.table = self.init.schema.read(table, decimal)
+            schema = continuation.schema(self.init, self.table, roles)
         self.corpus = prepare(
-            read_table(table, task, decimal),
-            Roles(task, label, split),
+            self.table,
+            roles,
             features,
             ignore,
             categorical,
             likelihood,
             None if positive is None else str(positive),
+            scale_arrays,
+            image_size,
+            holdout_tasks,
+            seed,
+            schema,
         )
-        self.monitor = monitor
-        self.batch_rows = batch_rows or defaults.batch_rows(len(self.corpus.train.labels))
-        self.stream = BatchStream(self.corpus.train, self.batch_rows, task_rows, seed)
+        if self.init is not None:
+            continuation.warn_of_absent_tasks(self.init, self.corpus)
+        self.monitor, self.seed = monitor, seed
+        self.batch_rows = batch_rows or defaults.batch_rows(self.corpus)
+        self.task_rows = task_rows or defaults.task_rows(self.corpus)
+        stream = EpisodeStream if self.corpus.schema.roles.layout == "classes" else BatchStream
+        self.stream = stream(self.corpus.train, self.batch_rows, self.task_rows, seed)
+
+    @classmethod
+    def from_datasets(  # type: ignore[override]  # the base's knows nothing of tasks
+        cls,
+        train: Samples,
+        val: Samples | None = None,
+        test: Samples | None = None,
+        **settings: Any,
+    ) -> Self:
+        """From a `Dataset` or `DataLoader` of (inputs, label) for each task, in a dict by task id.
+
+        Each stands for its task's whole sample, and is read once. Its inputs are not scaled.
+        """
+        table = read_samples({"train": train, "val": val, "test": test})
+        settings.setdefault("scale_arrays", False)
+        return cls(table, **settings)
+
+    @property
+    def intercept(self) -> float:
+        """The logit that fits a batch's labels best."""
+        if isinstance(self.stream, EpisodeStream):
+            return -math.log(self.stream.ways - 1)
+        return self.corpus.base_logit
+
+    def holdout_curve(self, model: FittedModel, progress: Progress | None = None) -> pd.DataFrame:
+        """The held-out tasks' `log_loss` after 0, 1, 2, 4, ... `examples`, with its `stderr`."""
+        if not len(self.corpus.holdout):
+            raise LDRError("No tasks were held out. Set holdout_tasks.")
+        return few_shot.curve(model, self.corpus.holdout, self.seed, progress)
 
     def train_dataloader(self) -> BatchStream:
         """The rows move to the GPU if they fit easily; otherwise each batch is sent there."""
@@ -85,29 +158,16 @@ class TaskDataModule(LightningDataModule):
         return self.stream
 
     def val_dataloader(self) -> "HeldOutBatches | list[Batch]":
-        """While fitting, a fixed sample of the tasks, so that its cost does not grow with them."""
-        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return self._held_out(self.monitor, sample=fitting)
-
-    def test_dataloader(self) -> "HeldOutBatches | list[Batch]":
-        return self._held_out("test", sample=False)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"batches": self.stream.count}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.stream.count = state_dict["batches"]
-
-    def _held_out(self, split: str, sample: bool) -> "HeldOutBatches | list[Batch]":
-        train, scored = self.corpus.train, self.corpus.held_out.get(split)
-        if scored is None or not len(scored.labels):
+        """For fitting: a fixed sample of the tasks, so that its cost does not grow with them."""
+        corpus = self.corpus
+        if self.monitor not in corpus.held_out or not len(corpus.held_out[self.monitor].order):
             return []
+        train, scored = map(corpus.schema.samples, (corpus.train, corpus.held_out[self.monitor]))
         lengths = np.where(scored.lengths > 0, np.maximum(train.lengths, scored.lengths), 0)
-        if sample:
-            order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
-            enough = np.searchsorted(lengths[order].cumsum(), _MONITORED_ROWS) + 1
-            lengths[order[min(enough, _MONITORED_TASKS) :]] = 0
-        return HeldOutBatches(train, scored, sweep(lengths, self.batch_rows))
+        order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
+        enough = np.searchsorted(lengths[order].cumsum(), _MONITORED_ROWS) + 1
+        lengths[order[min(enough, _MONITORED_TASKS) :]] = 0
+        return HeldOutBatches(train, scored, sweep(lengths, slots_for(train, _SCORED_ROWS)))
 
 
 class HeldOutBatches:

@@ -1,44 +1,100 @@
 """Settings that follow from the size of the data, and from nothing else about it."""
 
+import torch
+from torch import nn
+
+from ldr.data.array_input import ArrayInput
 from ldr.data.batching import BatchStream
 from ldr.data.corpus import Corpus
+from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.model.architecture import Architecture
+from ldr.model.backbone import Backbone
+from ldr.model.built_in import BUILT_IN
+from ldr.model.image_shape import is_image
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
+_EPISODE_ROWS, _IMAGE_ROWS = 128, 256
+_CLASS_ROWS, _TASK_ROWS = 4, 4096
 _FEWEST_PASSES = 10
 
 
 def architecture(
-    corpus: Corpus, hidden: int | None, features: int | None, direct_inputs: int, sharing: str
+    corpus: Corpus,
+    hidden: int | None,
+    features: int | None,
+    direct_inputs: int,
+    sharing: str,
+    backbone: nn.Module | str | None = None,
+    seed: int = 0,
 ) -> Architecture:
     """The prior keeps a small table from overfitting, so only large ones change the widths."""
-    columns, likelihood = corpus.schema.columns, corpus.schema.label.likelihood
-    inputs, rows = len(columns), len(corpus.train.labels)
+    schema, rows = corpus.schema, len(corpus.train.labels)
+    inputs, array = len(schema.owners), schema.array
+    shape, network = tuple(array.shape) if array else (inputs,), None
+    if backbone is None and is_image(shape) and features != 0 and sharing == "hard":
+        backbone = "conv"
+    if backbone not in (None, "tanh"):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            if isinstance(backbone, nn.Module):
+                hidden, network = 0, Backbone(backbone, shape, bool(array and array.integer))
+            else:
+                build = BUILT_IN[str(backbone)]
+                hidden, size = hidden or build.SIZES[0], features or build.SIZES[1]
+                network = Backbone(build(shape, hidden, size), shape, kind=str(backbone))
+        if features not in (None, network.features):
+            raise LDRError(
+                f"features is {features}, but the backbone {network.name} returns "
+                f"{network.features} for each row. Leave features out."
+            )
+        features = network.features
     if sharing == "none":
         rows //= len(corpus.train)  # each network learns from one task
     if features is None:
         features = 0 if not inputs else 8 if rows < 100_000 or inputs <= 32 else 16
     if hidden is None:
         hidden = 32 if rows < 100_000 else 64
-    # The heads see a column's inputs together or not at all.
-    ends = [i for i in range(inputs + 1) if i in (0, inputs) or columns[i] != columns[i - 1]]
-    direct = max(end for end in ends if end <= direct_inputs)
+    direct = _direct(schema, direct_inputs, network is not None)
     if direct < inputs and not features:
         raise LDRError(
             f"With no LDR the heads must see all {inputs:,} inputs, but direct_inputs is "
             f"{direct_inputs}. Raise model.direct_inputs, or leave out columns with many levels."
         )
-    return Architecture(inputs, hidden if features else 0, features, direct, likelihood, sharing)
+    hidden, likelihood = hidden if features else 0, schema.label.likelihood
+    return Architecture(inputs, hidden, features, direct, likelihood, sharing, network)
 
 
-def batch_rows(rows: int) -> int:
+def _direct(schema: Schema, most: int, has_backbone: bool) -> int:
+    """The heads see a feature's inputs together or not at all, and never see indices."""
+    direct = 0
+    for feature in schema.features:
+        indices = has_backbone and isinstance(feature, ArrayInput) and feature.integer
+        if direct + feature.width > most or indices:
+            break
+        direct += feature.width
+    return direct
+
+
+def batch_rows(corpus: Corpus) -> int:
     """Small batches give the most steps a second, but a long pass makes their noise add up."""
-    return min(max(rows // 32, _SMALLEST_BATCH), _LARGEST_BATCH)
+    schema = corpus.schema
+    if schema.roles.layout == "classes":  # every row meets every class of its batch
+        return _EPISODE_ROWS
+    if schema.array and is_image(tuple(schema.array.shape)):
+        return _IMAGE_ROWS
+    rows = min(max(len(corpus.train.labels) // 32, _SMALLEST_BATCH), _LARGEST_BATCH)
+    return max(round(rows / corpus.train.overlap**0.5), _IMAGE_ROWS)
+
+
+def task_rows(corpus: Corpus) -> int:
+    return _CLASS_ROWS if corpus.schema.roles.layout == "classes" else _TASK_ROWS
 
 
 def chains(corpus: Corpus) -> int:
     """A table that leaves a batch mostly empty gets more chains for nearly nothing."""
+    if corpus.schema.array or corpus.schema.roles.layout == "classes":
+        return 1
     return min(max(_SMALLEST_BATCH // (2 * len(corpus.train.labels)), 1), 4)
 
 
@@ -50,4 +106,5 @@ def steps(stream: BatchStream, architecture: Architecture) -> int:
 
 def threads(rows: int, architecture: Architecture) -> int | None:
     """One for small steps, which more threads only slow down; otherwise torch's own choice."""
-    return 1 if rows * architecture.inputs * architecture.hidden < 5e6 else None
+    small = rows * architecture.inputs * architecture.hidden < 5e6
+    return 1 if small and not architecture.backbone else None

@@ -77,11 +77,11 @@ def _prior_scales(architecture: Architecture, weights: Weights) -> dict[str, tor
     sizes = [architecture.features, architecture.direct, 1]
     features, direct, intercept = weights["head.factor"].norm(dim=-1).split(sizes, dim=-1)
     scales: Weights = {
-        "layer1": weights["ldr.weight1"],
-        "layer2": weights["ldr.weight2"],
         "head_features": features,
         "head_inputs": direct,
         "head_intercept": intercept,
     }
-    scales |= {name: weights[name] for name in ("noise", "deviation") if name in weights}
+    others = {"layer1": "ldr.weight1", "layer2": "ldr.weight2"}
+    others |= {"noise": "noise", "deviation": "deviation"}
+    scales |= {title: weights[name] for title, name in others.items() if name in weights}
     return {f"prior/{name}": x.square().mean().sqrt() for name, x in scales.items() if x.numel()}

@@ -8,7 +8,8 @@ import torch
 from ldr.data.corpus import prepare
 from ldr.data.labels import BinaryLabel
 from ldr.data.reader import read_table
-from ldr.data.schema import Roles, Schema
+from ldr.data.roles import Roles
+from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from tests.support import table
 

@@ -9,7 +9,7 @@ import torch
 
 from ldr.data.corpus import prepare
 from ldr.data.reader import read_table
-from ldr.data.schema import Roles
+from ldr.data.roles import Roles
 from ldr.errors import LDRError
 from tests.support import table
 

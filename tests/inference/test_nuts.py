@@ -6,7 +6,7 @@ import torch
 
 from ldr.data.corpus import prepare
 from ldr.data.reader import read_table
-from ldr.data.schema import Roles
+from ldr.data.roles import Roles
 from ldr.data.teacher import Teacher
 from tests.support import fit
 

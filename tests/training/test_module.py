@@ -101,7 +101,7 @@ def test_settings_are_checked_at_construction(settings, message):
 def test_misuse_is_explained():
     with pytest.raises(ldr.LDRError, match=r"Trainer\.fit"):
         ldr.LDRModule().fitted  # noqa: B018
-    with pytest.raises(ldr.LDRError, match="needs a TaskDataModule"):
+    with pytest.raises(ldr.LDRError, match="no labelled rows"):
         trainer(1).fit(ldr.LDRModule(), torch.utils.data.DataLoader([0]))
     with pytest.raises(ldr.LDRError, match="other data"):
         trainer(1).fit(fit(FRAME, steps=1), ldr.TaskDataModule(FRAME, ignore=["x1"]))

@@ -1,0 +1,3 @@
+defaults:
+  - adapt_schema
+  - _self_

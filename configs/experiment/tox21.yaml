@@ -1,0 +1,13 @@
+# @package _global_
+# Tox21: twelve assays on the same molecules. docs/recipes.md says how to get the data.
+defaults:
+  - override /data: table
+  - override /model: mlp
+  - override /hyperposterior: point
+
+data:
+  path: data/tox21.parquet
+  labels: ["NR-*", "SR-*"]
+  features: ["fp*"]
+model:
+  direct_inputs: 0

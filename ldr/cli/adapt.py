@@ -1,0 +1,49 @@
+"""`ldr adapt`."""
+
+import json
+import shlex
+import time
+from dataclasses import replace
+
+from ldr.cli import folders, terminal
+from ldr.cli.compose import to_yaml
+from ldr.cli.inputs import model_and_table
+from ldr.cli.settings import Adapt
+from ldr.errors import check_choice
+from ldr.evaluation.scores import score
+from ldr.files import write_text
+from ldr.fitted.adaptation import MODES, adapt
+from ldr.fitted.format import write_model
+
+_LISTED_TASKS = 10
+
+
+def run(config: Adapt) -> None:
+    check_choice("mode", config.mode, MODES)
+    out = folders.output_path(config.out, "adapt")
+    folders.check_free(out, config.overwrite, config.data.path)
+    model, table, reading = model_and_table(config, config.data)
+    with terminal.progress_bars() as bar:
+        started = time.perf_counter()
+        adapted, report = adapt(model, table, reading, config.mode, bar("Solving heads"))
+        seconds = time.perf_counter() - started
+        metrics = {"adapted": report["status"].value_counts(sort=False).to_dict()}
+        test = reading.roles.examples(table).by_split().get("test")
+        if test is not None:
+            metrics = score(replace(adapted, schema=reading), test, "test", False).overall | metrics
+    with folders.claimed(out, config.overwrite, to_yaml(replace(config, out=str(out)))):
+        write_text(out / folders.REPORT, terminal.as_csv(report.reset_index()))
+        write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
+        write_model(adapted, out)
+
+    counts = ", ".join(f"{count:,} {status}" for status, count in metrics["adapted"].items())
+    terminal.item("Tasks", f"{counts}, in {seconds:.2g} s; the model has {len(adapted.tasks):,}")
+    for task, row in report.head(_LISTED_TASKS).iterrows():
+        evidence = f", {row['rows']:,} rows, log evidence {row['evidence']:.1f}" * (row["rows"] > 0)
+        terminal.item("", f"{task}: {row['status']}{evidence}")
+    if test is not None:
+        terminal.scores(metrics)
+    terminal.item("Report", str(out / folders.REPORT))
+    terminal.item("Run", str(out))
+    predict = ["ldr", "predict", f"run={out}", f"data.path={config.data.path}"]
+    terminal.item("Next", shlex.join(predict + terminal.overrides("backbone", config.backbone)))

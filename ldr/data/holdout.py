@@ -1,0 +1,48 @@
+"""Which whole tasks are kept out of training."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ldr.data.roles import Examples
+from ldr.errors import LDRError, listing
+
+Holdout = float | str | Sequence[str] | None
+"""A share of the tasks, a count, their ids, or `unseen` for those with no training rows."""
+
+
+def held_out(examples: Examples, holdout: Holdout, seed: int) -> NDArray[np.bool_]:
+    """Marks the examples of those tasks."""
+    if holdout is None:
+        return np.zeros(len(examples), bool)
+    trained = examples.tasks[examples.for_training].unique()
+    if isinstance(holdout, str) and holdout == "unseen":
+        chosen = list(examples.tasks.difference(trained))
+        if not chosen:
+            raise LDRError("data.holdout_tasks=unseen, but every task has training rows.")
+    elif isinstance(holdout, str) or np.ndim(holdout) == 0:
+        order = np.random.default_rng([seed, 2]).permutation(len(trained))
+        chosen = list(trained.sort_values()[order[: _count(holdout, len(trained))]])
+    else:
+        chosen = [str(task) for task in holdout]  # type: ignore[union-attr]
+        if unknown := sorted(set(chosen) - set(examples.tasks.unique())):
+            raise LDRError(f"data.holdout_tasks lists {listing(unknown)}, which are not tasks.")
+    if len(trained) and trained.isin(chosen).all():
+        raise LDRError(f"data.holdout_tasks leaves none of the {len(trained):,} tasks to train on.")
+    return np.asarray(examples.tasks.isin(chosen))
+
+
+def _count(holdout: object, tasks: int) -> int:
+    try:
+        size = float(str(holdout))
+    except ValueError:
+        size = -1
+    if 0 < size < 1:
+        return max(1, round(size * tasks))
+    if size >= 0 and size.is_integer():
+        return int(size)
+    raise LDRError(
+        "data.holdout_tasks must be a share below one, a count, a list of ids, or unseen; "
+        f"got {holdout!r}."
+    )

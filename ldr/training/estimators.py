@@ -1,0 +1,188 @@
+"""scikit-learn estimators that take each row's task from a column of X."""
+
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+from torch import nn
+
+from ldr.data.reader import read_table
+from ldr.data.roles import Roles
+from ldr.errors import LDRError, check_at_least, listing
+from ldr.fitted.predictions import exactly_one
+from ldr.training import defaults, runner
+from ldr.training.datamodule import TaskDataModule
+from ldr.training.module import LDRModule
+
+# Names that no feature is likely to have.
+_TASK, _LABEL = "(task)", "(label)"
+_MODULE_SETTINGS = (
+    *("backbone", "hidden", "features", "direct_inputs", "covariance"),
+    *("posterior", "hyperposterior", "sharing"),
+)
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        task_column: str | int | None = None,
+        *,
+        backbone: nn.Module | str | None = None,
+        hidden: int | None = None,
+        features: int | None = None,
+        direct_inputs: int = 48,
+        covariance: str = "diagonal",
+        posterior: str = "variational",
+        hyperposterior: str = "sampled",
+        sharing: str = "hard",
+        max_steps: int | None = None,
+        accelerator: str = "auto",
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.task_column = task_column
+        self.backbone = backbone
+        self.hidden = hidden
+        self.features = features
+        self.direct_inputs = direct_inputs
+        self.covariance = covariance
+        self.posterior = posterior
+        self.hyperposterior = hyperposterior
+        self.sharing = sharing
+        self.max_steps = max_steps
+        self.accelerator = accelerator
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _frame(self, X: ArrayLike, reset: bool) -> pd.DataFrame:
+        """X with its tasks in a column of their own. After fitting, columns go by position."""
+        if not reset:
+            check_is_fitted(self)
+        given: Any = X
+        if not isinstance(X, pd.DataFrame):
+            given = check_array(X, dtype=None, ensure_all_finite="allow-nan", estimator=self)
+        validate_data(self, given, reset=reset, skip_check_array=True)
+        frame = pd.DataFrame(given).infer_objects()
+        if reset:
+            self._task_position = self._find_task(list(frame.columns))
+        names = list(getattr(self, "feature_names_in_", (f"x{i}" for i in range(frame.shape[1]))))
+        if self._task_position is None:
+            return frame.set_axis(names, axis=1).assign(**{_TASK: "0"})
+        names[self._task_position] = _TASK
+        return frame.set_axis(names, axis=1)
+
+    def _find_task(self, columns: list[Any]) -> int | None:
+        column = self.task_column
+        if column is None or column in columns:
+            return None if column is None else columns.index(column)
+        if isinstance(column, Integral) and -len(columns) <= int(column) < len(columns):
+            return int(column)
+        raise LDRError(
+            f"task_column={column!r} is not a column of X, which has {listing(columns)}. "
+            "In a pipeline, keep the names with set_output(transform='pandas'), or give a position."
+        )
+
+    def _target(self, frame: pd.DataFrame, y: ArrayLike, dtype: type | None) -> NDArray:
+        target = column_or_1d(y, warn=True)
+        check_consistent_length(frame, target)
+        return check_array(
+            target, ensure_2d=False, dtype=dtype, ensure_min_samples=2, input_name="y"
+        )
+
+    def _fit(self, frame: pd.DataFrame, **reading: Any) -> None:
+        check_at_least("max_steps", self.max_steps, 1)
+        accelerator = runner.resolve_accelerator("accelerator", self.accelerator)
+        state = self.random_state
+        seed = int(
+            state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
+        )
+        module = LDRModule(seed=seed, **{name: getattr(self, name) for name in _MODULE_SETTINGS})
+        data = TaskDataModule(frame, task=_TASK, label=_LABEL, split="", seed=seed, **reading)
+        architecture = module.architecture_for(data)
+        steps = int(self.max_steps or defaults.steps(data.stream, architecture))
+        threads = defaults.threads(data.batch_rows, architecture)
+        runner.fit(module, data, threads, accelerator=accelerator, max_steps=steps, logger=False)
+        self.model_ = module.fitted
+
+
+class LDRClassifier(ClassifierMixin, _Estimator):
+    """A classifier for many related tasks. Past two classes, each has a head against the rest.
+
+    X may hold text and missing values, and needs no scaling.
+
+    Args:
+        task_column: The name or position of the column of task ids. `None` means one task.
+        max_steps: Training steps. By default they follow the data's size.
+        accelerator: `cpu`, `cuda`, or `auto` for CUDA when present.
+
+    The other arguments are `LDRModule`'s. After fitting, `model_` is the `FittedModel`.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        frame = self._frame(X, reset=True)
+        target = self._target(frame, y, None)
+        check_classification_targets(target)
+        self.classes_, codes = np.unique(target, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise LDRError("y has only one class; there is nothing to learn.")
+        if len(self.classes_) == 2:
+            self._fit(frame.assign(**{_LABEL: codes}))
+        elif self._task_position is None:
+            self._fit(frame.assign(**{_TASK: codes}), classes=_TASK)
+        else:
+            labels = np.arange(len(self.classes_))[:, None] == codes
+            self._fit(self._for_each_class(frame).assign(**{_LABEL: labels.ravel().astype(int)}))
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        frame, count = self._frame(X, reset=False), len(self.classes_)
+        if count == 2:
+            positive = self.model_.predict(frame)["prediction"].to_numpy()
+            return np.column_stack([1 - positive, positive])
+        if self._task_position is None:
+            return self.model_.predict_tasks(frame, list(map(str, range(count)))).to_numpy(
+                copy=True
+            )
+        each = self.model_.predict(self._for_each_class(frame))["prediction"].to_numpy()
+        return exactly_one(each.reshape(count, -1)).T
+
+    def predict(self, X: ArrayLike) -> NDArray:
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def _for_each_class(self, frame: pd.DataFrame) -> pd.DataFrame:
+        ids = Roles(_TASK).task_ids(read_table(frame[[_TASK]])).set_axis(frame.index)
+        copies = (frame.assign(**{_TASK: ids + f"/{c}"}) for c in range(len(self.classes_)))
+        return pd.concat(copies, ignore_index=True)
+
+
+class LDRRegressor(RegressorMixin, _Estimator):
+    """A regressor for many related tasks. It takes the same arguments as `LDRClassifier`."""
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        frame = self._frame(X, reset=True)
+        target = self._target(frame, y, np.float64)
+        self._fit(frame.assign(**{_LABEL: target}), likelihood="gaussian")
+        return self
+
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
+        """The predictive means; and, if asked, their standard deviations, noise included."""
+        frame = self._frame(X, reset=False)
+        answers = self.model_.predict(frame)
+        mean, std = (answers[name].to_numpy(copy=True) for name in ("prediction", "std"))
+        return (mean, std) if return_std else mean

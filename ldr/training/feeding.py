@@ -1,0 +1,112 @@
+"""Puts whatever the user gave the Trainer into a form that the module can step through.
+
+Lightning would zip a dict of loaders into batches, but a head needs its task's whole sample. It
+has no public hook that sees the loaders first, so this file alone touches its data sources.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from lightning import Trainer
+from numpy.typing import NDArray
+
+from ldr.data.datasets import read_samples
+from ldr.data.roles import Examples, Roles
+from ldr.data.schema import Schema
+from ldr.data.table import Table
+from ldr.errors import LDRError
+from ldr.training.datamodule import TaskDataModule
+
+_CHUNK_ROWS = 1 << 15
+_SPLITS = {"validate": "val", "test": "test"}
+
+
+class Rows:
+    """A batch for a finished model. Lightning would pull a tuple or a dataclass apart."""
+
+    def __init__(self, schema: Schema, table: Table, examples: Examples | None = None) -> None:
+        self.schema, self.table, self.examples = schema, table, examples
+
+
+class _Chunks:
+    """Read at first use, by when Lightning has restored any checkpoint, and so the schema."""
+
+    def __init__(self, stage: str, given: Any, schema: Callable[[], Schema]) -> None:
+        self.split, self.given, self.schema = _SPLITS.get(stage), given, schema
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def __iter__(self) -> Iterator[Rows]:
+        return iter(self._chunks)
+
+    @cached_property
+    def _chunks(self) -> list[Rows]:
+        schema, given, examples = self.schema(), self.given, None
+        if isinstance(given, TaskDataModule):
+            table, examples = given.table, given.corpus.splits.get(self.split or "")
+            if schema.roles.layout != "wide":
+                schema = schema.with_roles(given.corpus.schema.roles)
+        else:
+            table = schema.read(given) if _is_table(given) else read_samples({"test": given})
+            schema = (
+                schema.for_table(table) if _is_table(given) else schema.with_roles(Roles(split=""))
+            )
+            if self.split:
+                splits = schema.roles.examples(table).by_split()
+                examples = splits.get(self.split) or splits.get("all")
+        if self.split is None:
+            return [Rows(schema, table.where(part)) for part in _parts(np.arange(len(table)))]
+        if examples is None:
+            raise LDRError(f"{table.source} has no labelled rows whose split is {self.split}.")
+        return [Rows(schema, table, examples.where(part)) for part in _parts(examples.rows)]
+
+
+def _parts(rows: NDArray[np.int64]) -> list[NDArray[np.bool_]]:
+    numbers = rows // _CHUNK_ROWS
+    return [numbers == number for number in np.unique(numbers)]
+
+
+def for_fitting(trainer: Trainer, seed: int) -> TaskDataModule:
+    sources = trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source
+    train, val = map(_given, sources)
+    if train is None:
+        raise LDRError(
+            "Give Trainer.fit a TaskDataModule, or a Dataset or DataLoader for each task."
+        )
+    if isinstance(train, TaskDataModule):
+        return train
+    if _is_table(train):
+        data = TaskDataModule(train, seed=seed)
+    else:
+        data = TaskDataModule.from_datasets(train, val, seed=seed)
+    data.trainer = trainer
+    for source in sources:
+        source.instance = data
+    return data
+
+
+def given_data(trainer: Trainer, stage: str) -> Any:
+    return _given(getattr(trainer, f"{stage}_loop")._data_source)
+
+
+def feed(trainer: Trainer, stage: str, given: Any, schema: Callable[[], Schema]) -> None:
+    """Have `validate`, `test` or `predict` step through the rows of `given` that are its own."""
+    if given is None:
+        raise LDRError(f"Give Trainer.{stage} a TaskDataModule, a table, or data for each task.")
+    getattr(trainer, f"{stage}_loop")._data_source.instance = _Chunks(stage, given, schema)
+
+
+def _given(source: Any) -> Any:
+    """A user's own data module, or a subclass's hook, is asked for its loaders."""
+    if isinstance(source.instance, TaskDataModule):
+        return source.instance
+    return source.dataloader() if source.is_defined() else None
+
+
+def _is_table(given: Any) -> bool:
+    return isinstance(given, pd.DataFrame | str | os.PathLike)

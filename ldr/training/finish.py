@@ -1,0 +1,52 @@
+"""From the draws that training kept to a model that can predict, adapt and be trained further."""
+
+import torch
+from torch import Tensor
+
+from ldr.fitted.contents import Progress
+from ldr.fitted.final_pass import solve_heads
+from ldr.fitted.model import FittedModel
+from ldr.inference.heads import HeadInference
+from ldr.inference.memory import Memory, Recalled, information, remember
+from ldr.model.batch import Batch
+from ldr.model.prior import Prior
+from ldr.training import continuation
+from ldr.training.datamodule import TaskDataModule
+
+_BATCHES = 16
+
+
+@torch.no_grad()
+def finish(
+    data: TaskDataModule,
+    prior: Prior,
+    inference: HeadInference,
+    draws: list[Tensor],
+    progress: Progress | None,
+) -> FittedModel:
+    last = draws[-1]
+    batches = [data.stream.batch(i).to(last.device, last.dtype) for i in range(_BATCHES)]
+    weights = prior.weights(torch.cat(draws))
+    if backbone := inference.architecture.backbone:
+        weights |= backbone.statistics(weights, [batch.inputs for batch in batches])
+    memory = _memory(data, prior, inference, last, batches)
+    return FittedModel(**vars(solve_heads(data.corpus, inference, weights, memory, progress)))
+
+
+def _memory(
+    data: TaskDataModule,
+    prior: Prior,
+    inference: HeadInference,
+    position: Tensor,
+    batches: list[Batch],
+) -> Memory:
+    if inference.architecture.sharing == "none":  # there is no shared prior to go on with
+        return {}
+    learned = information(prior, inference, position, batches)
+    rows = float(len(data.corpus.train.labels))
+    if data.init is not None:
+        earlier = continuation.recalled(data.init, data.corpus, prior, position)
+        assert earlier is not None
+        learned += earlier.information
+        rows += continuation.remembered_rows(data.init, data.corpus)
+    return remember(prior, Recalled(position, learned), rows)

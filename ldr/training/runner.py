@@ -1,0 +1,59 @@
+"""A Trainer that says nothing, for the command line and the estimators."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from ldr.errors import LDRError, check_choice
+from ldr.training.datamodule import TaskDataModule
+from ldr.training.module import LDRModule
+
+
+def resolve_accelerator(setting: str, choice: str) -> str:
+    check_choice(setting, choice, ("auto", "cpu", "cuda", "gpu"))
+    if choice in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise LDRError(f"{setting}={choice}, but torch {torch.__version__} sees no GPU.")
+    return "cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def fit(module: LDRModule, data: TaskDataModule, threads: int | None, **settings: Any) -> None:
+    """`settings` go to the Trainer."""
+    with _quiet(threads):
+        trainer = Trainer(
+            devices=1,
+            num_sanity_val_steps=0,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+            **settings,
+        )
+        try:
+            trainer.fit(module, datamodule=data)
+        except SIGTERMException:  # which would exit with status 0
+            raise SystemExit(143) from None
+        except SystemExit as error:  # Lightning's answer to Ctrl-C
+            raise KeyboardInterrupt from error
+
+
+@contextmanager
+def _quiet(threads: int | None) -> Iterator[None]:
+    """No banners, tips or advice for a Trainer's author; and every global is put back."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels, before = [logger.level for logger in loggers], torch.get_num_threads()
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        torch.set_num_threads(threads or before)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            yield
+    finally:
+        torch.set_num_threads(before)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,122 @@
+"""Score a recipe's run on tasks that it never saw, through `adapt` and `predict` alone.
+
+python scripts/benchmark_few_shot.py fsmol RUN data/fsmol.npz [--split valid]
+python scripts/benchmark_few_shot.py omniglot RUN data/omniglot.npz [--split val]
+python scripts/benchmark_few_shot.py people RUN data/faces.npz
+
+Every figure is a mean with its standard error.
+"""
+
+import argparse
+import logging
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.metrics import average_precision_score
+
+import ldr
+
+Classifier = Callable[[NDArray, NDArray, NDArray], NDArray]
+"""From examples, their classes and queries to the queries' classes."""
+
+EPISODES, QUERIES = 500, 5
+
+
+def report(title: str, values: object, scale: float = 1.0, digits: int = 3) -> None:
+    series = scale * pd.Series(values)
+    figure = f"{series.mean():.{digits}f} +- {series.sem():.{digits}f}"
+    print(f"{title}: {figure} (n = {len(series)})", flush=True)
+
+
+def stratified(labels: NDArray, size: int, rng: np.random.Generator) -> NDArray:
+    positives = int(np.clip(round(size * labels.mean()), 1, size - 1))
+    chosen = np.zeros(len(labels), bool)
+    for label, count in ((1, positives), (0, size - positives)):
+        chosen[rng.choice(np.flatnonzero(labels == label), count, replace=False)] = True
+    return chosen
+
+
+def fsmol(model: ldr.FittedModel, path: str, split: str, sizes: list[int], seeds: int) -> None:
+    """The area under the precision-recall curve, less the share of actives. Errors are over assays."""
+    with np.load(path) as file:
+        rows = file["split"] == split
+        data = {name: file[name][rows] for name in ("task", "label", "x")}
+    assays = pd.Series(data["task"]).groupby(data["task"]).indices
+    for size in sizes:
+        rng, gains = np.random.default_rng(size), []
+        for _ in range(seeds):
+            support = np.zeros(len(data["task"]), bool)
+            for own in assays.values():
+                support[own] = stratified(data["label"][own], size, rng)
+            adapted = model.adapt({name: values[support] for name, values in data.items()})
+            predictions = adapted.predict(data)["prediction"].to_numpy()
+            for assay, own in assays.items():
+                labels, scores = (x[own[~support[own]]] for x in (data["label"], predictions))
+                if 0 < labels.mean() < 1:
+                    gains.append((assay, average_precision_score(labels, scores) - labels.mean()))
+        report(f"delta-AUPRC at {size} rows", pd.DataFrame(gains).groupby(0)[1].mean())
+
+
+def episodes(classes: NDArray, ways: int, shots: int) -> Iterator[tuple[NDArray, NDArray]]:
+    """The same ones for every method."""
+    members = list(pd.Series(classes).groupby(classes).indices.values())
+    rng = np.random.default_rng([ways, shots])
+    for _ in range(EPISODES):
+        chosen = rng.choice(len(members), ways, replace=False)
+        rows = np.array([rng.choice(members[i], shots + QUERIES, replace=False) for i in chosen])
+        yield rows[:, :shots].ravel(), rows[:, shots:].ravel()
+
+
+def n_way(classify: Classifier, inputs: NDArray, classes: NDArray, ways: list[int]) -> None:
+    for count in ways:
+        for shots in (1, 5):
+            accuracies = [
+                np.mean(
+                    classify(inputs[support], classes[support], inputs[query]) == classes[query]
+                )
+                for support, query in episodes(classes, count, shots)
+            ]
+            report(f"{count}-way {shots}-shot, %", accuracies, 100, 1)
+
+
+def adapting(model: ldr.FittedModel) -> Classifier:
+    def classify(examples: NDArray, classes: NDArray, queries: NDArray) -> NDArray:
+        adapted = model.adapt({"x": examples, str(model.schema.roles.classes): classes})
+        return adapted.predict_tasks(queries, np.unique(classes).tolist()).idxmax(axis=1).to_numpy()
+
+    return classify
+
+
+def characters(path: str, split: str) -> tuple[NDArray, NDArray]:
+    with np.load(path) as file:
+        rows = file["vinyals_split"] == split
+        return file["images"][rows], file["character"][rows].astype(str)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=("fsmol", "omniglot", "people"))
+    parser.add_argument("run")
+    parser.add_argument("data")
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[16, 32, 64, 128])
+    parser.add_argument("--seeds", type=int, default=10)
+    arguments = parser.parse_args()
+    logging.getLogger("ldr").setLevel(logging.ERROR)
+    model = ldr.load(arguments.run)
+    if arguments.name == "fsmol":
+        fsmol(model, arguments.data, arguments.split, arguments.sizes, arguments.seeds)
+    elif arguments.name == "omniglot":
+        n_way(adapting(model), *characters(arguments.data, arguments.split), [5, 20])
+    else:
+        with np.load(arguments.data) as file:
+            inputs, people = file[model.schema.features[0].name], file[model.schema.roles.classes]
+        people = people.astype(str)
+        unseen = ~np.isin(people, model.tasks.index)
+        n_way(adapting(model), inputs[unseen], people[unseen], [len(set(people[unseen]))])
+
+
+if __name__ == "__main__":
+    main()
