@@ -39,7 +39,7 @@ def stratified(labels: NDArray, size: int, rng: np.random.Generator) -> NDArray:
 
 
 def fsmol(model: ldr.FittedModel, path: str, split: str, sizes: list[int], seeds: int) -> None:
-    """The area under the precision-recall curve, less the share of actives. Errors are over assays."""
+    """Average precision less the share of actives. The standard error is over assays."""
     with np.load(path) as file:
         rows = file["split"] == split
         data = {name: file[name][rows] for name in ("task", "label", "x")}

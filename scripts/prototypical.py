@@ -25,8 +25,8 @@ def train(
     network, log_scale = ConvNet((28, 28), *ConvNet.SIZES), nn.Parameter(torch.tensor(-2.0))
     optimiser = torch.optim.Adam([*network.parameters(), log_scale], rate, fused=True)
     rng, truth = np.random.default_rng(0), torch.arange(ways).repeat_interleave(queries)
-    started, steps = time.perf_counter(), 0
-    while (done := (time.perf_counter() - started) / seconds) < 1:
+    started, steps = time.process_time(), 0
+    while (done := (time.process_time() - started) / seconds) < 1:
         optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
         rows = rng.permuted(members[rng.choice(len(members), ways, replace=False)], axis=1)
         features = network(images[rows[:, : 1 + queries].ravel()]).unflatten(0, (ways, -1))
@@ -42,7 +42,7 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--seconds", type=float, required=True, help="of CPU time")
     parser.add_argument("--split", default="test")
     parser.add_argument("--ways", type=int, default=64)
     parser.add_argument("--queries", type=int, default=1)

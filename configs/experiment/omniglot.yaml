@@ -13,4 +13,4 @@ data:
   holdout_tasks: unseen
   task_rows: 2
 trainer:
-  max_steps: 1000
+  max_steps: 4500

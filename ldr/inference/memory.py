@@ -1,7 +1,8 @@
 """What a run learned about the shared weights, in a form that a later run can go on from.
 
-The tasks' evidence is summed up as a Gaussian in the position: centred where training ended,
-with the diagonal of the empirical Fisher information as its precision.
+The tasks' evidence is summed up as a quadratic in the position, around where training ended.
+Its slope is what balanced the prior's pull, and its curvature is the diagonal of the empirical
+Fisher information.
 """
 
 from collections.abc import Sequence
@@ -16,13 +17,22 @@ from ldr.model.batch import Batch
 from ldr.model.prior import Prior
 
 Memory = dict[str, Tensor]
-"""`value.<block>` and `information.<block>` for each block of the prior, in the block's units;
-and the number of `rows` that the information comes from."""
+"""`value.<block>`, `slope.<block>` and `information.<block>` for each block of the prior, in the
+block's own units; the number of `rows` that they come from; and the prior's `intercept`."""
 
 
 class Recalled(NamedTuple):
     position: Float[Tensor, "c p"]
+    slope: Float[Tensor, "c p"]
     information: Float[Tensor, "c p"]
+
+    def evidence(
+        self, position: Float[Tensor, "c p"]
+    ) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"]]:
+        """Up to a constant, and its gradient."""
+        distance = position - self.position
+        gradient = torch.addcmul(self.slope, self.information, distance, value=-1)
+        return 0.5 * (distance * (self.slope + gradient)).sum(-1), gradient
 
 
 def information(
@@ -46,9 +56,11 @@ def information(
 def remember(prior: Prior, recalled: Recalled, rows: float) -> Memory:
     parts = {
         "value": prior.values(recalled.position),
+        "slope": prior.split(recalled.slope / prior.spread),
         "information": prior.split(recalled.information / prior.spread.square()),
     }
-    return {"rows": torch.tensor(rows, dtype=torch.float64)} | {
+    numbers = {"rows": rows, "intercept": prior.intercept}
+    return {name: torch.tensor(x, dtype=torch.float64) for name, x in numbers.items()} | {
         f"{kind}.{name}": block.detach().to("cpu", torch.float32, copy=True)
         for kind, blocks in parts.items()
         for name, block in blocks.items()
@@ -58,9 +70,10 @@ def remember(prior: Prior, recalled: Recalled, rows: float) -> Memory:
 def recall(prior: Prior, memory: Memory, default: Float[Tensor, "c p"]) -> Recalled:
     """A block that the earlier run lacked keeps its `default` position, with no information."""
     values = torch.addcmul(prior.centre, prior.spread, default)
-    precisions = torch.zeros_like(values)
-    for kind, flat in (("value", values), ("information", precisions)):
+    slopes, precisions = torch.zeros_like(values), torch.zeros_like(values)
+    for kind, flat in (("value", values), ("slope", slopes), ("information", precisions)):
         for name, block in prior.split(flat).items():
             if (saved := memory.get(f"{kind}.{name}")) is not None:
                 block.copy_(saved[torch.arange(len(block)) % len(saved)])
-    return Recalled((values - prior.centre) / prior.spread, precisions * prior.spread.square())
+    position = (values - prior.centre) / prior.spread
+    return Recalled(position, slopes * prior.spread, precisions * prior.spread.square())

@@ -44,13 +44,11 @@ def log_posterior(
         total = (evidence * batch.weight).sum(-1)
         (gradient,) = torch.autograd.grad(total.sum(), leaf)
     total, pull = total.detach().to(position.dtype), learner.prior.precision * position
-    penalty = pull * position
-    if learner.recalled:
-        distance = position - learner.recalled.position
-        force = learner.recalled.information * distance
-        pull, penalty = pull + force, torch.addcmul(penalty, force, distance)
     failures = solution.info.view_as(evidence).count_nonzero(-1)
-    value = torch.where(failures == 0, total - 0.5 * penalty.sum(-1), torch.nan)
+    value = torch.where(failures == 0, total - 0.5 * (pull * position).sum(-1), torch.nan)
+    if learner.recalled:
+        earlier, slope = learner.recalled.evidence(position)
+        value, gradient = value + earlier, gradient + slope
     diagnostics = Diagnostics(total.mean(), solution.residual.mean(), failures.sum().float())
     return value, gradient - pull, diagnostics
 

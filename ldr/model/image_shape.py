@@ -1,14 +1,12 @@
 """Which axes of a row are an image's: its shape is (H, W), (C, H, W) or (H, W, C)."""
 
-_MOST_CHANNELS = 4
-
 
 def is_image(shape: tuple[int, ...]) -> bool:
     return len(shape) in (2, 3)
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] not in (1, 3)
 
 
 def image_axes(shape: tuple[int, ...]) -> tuple[int, int, int]:

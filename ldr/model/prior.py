@@ -80,6 +80,7 @@ class Prior(nn.Module):
         check_choice("hyperprior", hyperprior, HYPERPRIORS)
         check_at_least("deviation", deviation, 0)
         self.architecture, self.tasks, self.deviation = architecture, tasks, deviation
+        self.intercept = intercept
 
         # A head's weights form three groups, each of which adds about one to a logit's variance.
         groups = torch.tensor([0] * architecture.features + [1] * architecture.direct + [2])

@@ -70,7 +70,6 @@ def recalled(
         return None
     memory = earlier.memory()
     with torch.no_grad():
-        position, information = recall(prior, memory, default)
-    return Recalled(
-        position, information * remembered_rows(earlier, corpus) / float(memory["rows"])
-    )
+        position, slope, information = recall(prior, memory, default)
+    share = remembered_rows(earlier, corpus) / float(memory["rows"])
+    return Recalled(position, share * slope, share * information)

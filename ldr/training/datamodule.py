@@ -138,7 +138,9 @@ class TaskDataModule(LightningDataModule):
 
     @property
     def intercept(self) -> float:
-        """The logit that fits a batch's labels best."""
+        """The centre of the prior on intercepts: the logit that fits a batch's labels best."""
+        if self.init is not None:
+            return float(self.init.memory()["intercept"])
         if isinstance(self.stream, EpisodeStream):
             return -math.log(self.stream.ways - 1)
         return self.corpus.base_logit

@@ -85,8 +85,7 @@ def for_fitting(trainer: Trainer, seed: int) -> TaskDataModule:
     else:
         data = TaskDataModule.from_datasets(train, val, seed=seed)
     data.trainer = trainer
-    for source in sources:
-        source.instance = data
+    sources[0].instance, sources[1].instance = data.train_dataloader(), data.val_dataloader()
     return data
 
 

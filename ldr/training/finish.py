@@ -29,7 +29,7 @@ def finish(
     weights = prior.weights(torch.cat(draws))
     if backbone := inference.architecture.backbone:
         weights |= backbone.statistics(weights, [batch.inputs for batch in batches])
-    memory = _memory(data, prior, inference, last, batches)
+    memory = _memory(data, prior, inference, draws, batches)
     return FittedModel(**vars(solve_heads(data.corpus, inference, weights, memory, progress)))
 
 
@@ -37,11 +37,14 @@ def _memory(
     data: TaskDataModule,
     prior: Prior,
     inference: HeadInference,
-    position: Tensor,
+    draws: list[Tensor],
     batches: list[Batch],
 ) -> Memory:
     if inference.architecture.sharing == "none":  # there is no shared prior to go on with
         return {}
+    position = draws[-1]
+    # At a mode, and on average over a posterior, the evidence and the prior pull equally hard.
+    slope = prior.precision * torch.stack(draws).mean(0)
     learned = information(prior, inference, position, batches)
     rows = float(len(data.corpus.train.labels))
     if data.init is not None:
@@ -49,4 +52,4 @@ def _memory(
         assert earlier is not None
         learned += earlier.information
         rows += continuation.remembered_rows(data.init, data.corpus)
-    return remember(prior, Recalled(position, learned), rows)
+    return remember(prior, Recalled(position, slope, learned), rows)

@@ -1,0 +1,74 @@
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
+
+import ldr
+from tests.support import table
+
+SMALL = {"hidden": 4, "features": 2, "hyperposterior": "point", "max_steps": 30}
+
+
+def xy(numeric=False):
+    frame = table(rows=24, numeric=numeric)
+    return frame.drop(columns=["label", "split"]), frame["label"]
+
+
+def test_a_pipeline_in_cross_validation_gains_from_the_tasks():
+    x, y = xy(numeric=True)
+    scaler = make_column_transformer(
+        (StandardScaler(), ["x1"]), remainder="passthrough", verbose_feature_names_out=False
+    ).set_output(transform="pandas")
+    folds = KFold(2, shuffle=True, random_state=0)
+    ours = cross_val_score(make_pipeline(scaler, ldr.LDRRegressor("task", **SMALL)), x, y, cv=folds)
+    assert (
+        ours.mean() > cross_val_score(LinearRegression(), x[["x1", "x2"]], y, cv=folds).mean() + 0.1
+    )
+
+
+def test_frames_and_arrays_agree_and_labels_keep_their_names():
+    x, y = xy()
+    y = y.map({0: "well", 1: "ill"})
+    by_name = ldr.LDRClassifier("task", **SMALL).fit(x, y)
+    by_position = clone(by_name).set_params(task_column=0).fit(x.to_numpy(), y)
+    chances = by_name.predict_proba(x)
+    np.testing.assert_allclose(chances, by_position.predict_proba(x.to_numpy()))
+    assert by_name.classes_.tolist() == ["ill", "well"] and by_name.score(x, y) > 0.75
+    assert (pickle.loads(pickle.dumps(by_name)).predict_proba(x) == chances).all()
+    assert np.abs(by_name.predict_proba(x.assign(task="new")) - chances).max() > 0.05
+    with pytest.raises(ldr.LDRError, match="task_column='site' is not a column of X"):
+        ldr.LDRClassifier("site").fit(x, y)
+
+
+def test_many_classes_with_one_task_and_with_tasks_that_disagree():
+    x, y = load_iris(return_X_y=True)
+    assert ldr.LDRClassifier(**SMALL).fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.85
+    task = np.arange(150) // 2 % 2
+    x, y = np.c_[x, task], (y + task) % 3
+    classifier = ldr.LDRClassifier(-1, **SMALL).fit(x[::2], y[::2])
+    assert classifier.score(x[1::2], y[1::2]) > 0.8
+    np.testing.assert_allclose(classifier.predict_proba(x).sum(1), 1)
+
+
+@pytest.mark.parametrize("kind", [ldr.LDRClassifier, ldr.LDRRegressor])
+def test_scikit_learns_conventions(kind):
+    estimator = kind(**SMALL | {"max_steps": 1})
+    for check in (
+        estimator_checks.check_no_attributes_set_in_init,
+        estimator_checks.check_parameters_default_constructible,
+        estimator_checks.check_estimators_unfitted,
+        estimator_checks.check_estimators_overwrite_params,
+        estimator_checks.check_n_features_in_after_fitting,
+        estimator_checks.check_fit2d_1sample,
+        estimator_checks.check_requires_y_none,
+    ):
+        check(kind.__name__, estimator)
+    assert not hasattr(estimator, "model_")
