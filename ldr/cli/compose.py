@@ -5,6 +5,7 @@
 
 import csv
 import itertools
+import json
 from dataclasses import Field, asdict
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,14 +19,13 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ldr.cli.folders import CONFIG, fresh_folder
+from ldr.cli.folders import fresh_folder
 from ldr.cli.settings import COMMANDS, GROUPS
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
 from ldr.files import expand
 
 _MODULES = ("backbone", "model.backbone")
-_INHERITED = ("model", "posterior", "hyperposterior", "sharing")
 
 
 class Job(NamedTuple):
@@ -141,7 +141,8 @@ def _compose(
         config = compose("_job", for_hydra)
     for key, text in verbatim.items():
         value = _verbatim_value(text, known[key])
-        OmegaConf.update(config, key, _escape(value), merge=False)
+        unset = known[key].type is Any and text in ("", "null")
+        OmegaConf.update(config, key, None if unset else _escape(value), merge=False)
     if missing := OmegaConf.missing_keys(config):
         needed = " and ".join(f"{key}=..." for key in sorted(missing))
         raise LDRError(f"Give {needed}. See `ldr {command} --help`.")
@@ -160,19 +161,27 @@ def _with_inherited(
 ) -> DictConfig:
     """A run that goes on from another keeps its choices, unless a recipe or file has its own."""
     init = _verbatim_value(given["init"], known["init"]) if "init" in given else user.get("init")
-    path = expand(str(init or "")) / CONFIG
-    if not init or "experiment" in given or not path.is_file():
+    if not init or "experiment" in given:
         return user
     try:
-        saved = yaml.safe_load(path.read_bytes())
-        groups = {g: dict(saved[g]) for g in _INHERITED if g in saved and g not in user}
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise LDRError(f"Cannot read the settings in {path}: {error}") from error
-    # The model itself says what its LDR is. Nothing that a run's files name is ever built.
-    groups.get("model", {}).pop("backbone", None)
-    if "${" in str(groups):
-        raise LDRError(f"{path} has an interpolation, which `ldr train` does not write.")
-    return DictConfig(OmegaConf.merge(groups, user))
+        saved = json.loads(expand(f"{init}/model/model.json").read_bytes())["settings"]
+        groups = {"model": {key: saved[key] for key in ("covariance", "hyperprior", "megabytes")}}
+        for group in ("posterior", "hyperposterior", "sharing"):
+            schema, _ = GROUPS[group][saved[group]]
+            groups[group] = {"name": saved[group]} | {key: saved[key] for key, _ in keys(schema)}
+    except (OSError, KeyError, TypeError, ValueError):
+        return user  # loading the run will say what is wrong with it
+    # Text from a run's files is never interpolated.
+    plain = {
+        group: {
+            key: _escape(x) if isinstance(x, str) else x
+            for key, x in node.items()
+            if not isinstance(x, dict | list)
+        }
+        for group, node in groups.items()
+        if group not in user
+    }
+    return DictConfig(OmegaConf.merge(plain, user))
 
 
 def _implied_groups(given: dict[str, str], user: DictConfig) -> dict[str, str]:

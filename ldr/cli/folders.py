@@ -10,8 +10,9 @@ from ldr.errors import LDRError
 from ldr.files import expand, remove
 
 CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
-TEACHER, HOLDOUT, REPORT = "teacher.parquet", "holdout.csv", "adapted.csv"
-_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, TEACHER, HOLDOUT, REPORT, "model")
+HOLDOUT, REPORT = "holdout.csv", "adapted.csv"
+BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
+_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, HOLDOUT, REPORT, *BUILT_IN_DATA.values(), "model")
 _PREVIOUS = "previous-run"
 
 

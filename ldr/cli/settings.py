@@ -106,6 +106,7 @@ class Train:
     ldr train                                      a demo on synthetic tasks
     ldr train data=table data.path=FILE out=RUN
     ldr train data=table data.path=FILE data.task=hospital data.label=died
+    ldr train experiment=digits                    a demo on handwritten digits
     ldr train data.path=FOLDER_OF_IMAGES data.holdout_tasks=0.2
     ldr train data.path=FILE init=RUN              go on from an earlier run
     ldr train --multirun seed=0,1,2 model=tables,baxter
@@ -193,6 +194,7 @@ GROUPS: dict[str, dict[str, tuple[type, str]]] = {
     "data": {
         "teacher": (TeacherData, "Baxter's synthetic environment"),
         "table": (TableData, "your own table, arrays or images; data.path implies it"),
+        "digits": (Data, "scikit-learn's handwritten digits; see experiment=digits"),
     },
     "model": {
         "tables": (Model, "heads see the LDR's features and the inputs"),

@@ -17,6 +17,7 @@ from torch import nn
 from ldr.cli import folders, inputs, summary, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
+from ldr.data.digits import digits
 from ldr.data.teacher import Teacher
 from ldr.errors import check_at_least, check_choice
 from ldr.evaluation.scores import score
@@ -28,6 +29,7 @@ from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
+_SOURCES = {"teacher": "the teacher environment", "digits": "scikit-learn's digits"}
 _IN_SAMPLE_PAIRS = 1 << 20
 _VALIDATIONS = 10
 
@@ -43,8 +45,8 @@ def run(config: Train) -> None:
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
     module = _module(config, backbone)
     custom = backbone if isinstance(backbone, nn.Module) else None
-    data, synthetic = _data(config, load(config.init, custom) if config.init else None)
-    summary.data(data.corpus, "the teacher environment" if synthetic is not None else None)
+    data, built_in = _data(config, load(config.init, custom) if config.init else None)
+    summary.data(data.corpus, _SOURCES.get(config.data.name))
     config = _resolved(config, out, accelerator, module, data)
 
     with folders.claimed(out, config.overwrite, to_yaml(config)), terminal.progress_bars() as bar:
@@ -54,9 +56,9 @@ def run(config: Train) -> None:
         module.progress = bar("Solving heads")
         _fit(config, module, data, logger, _Progress(bar("Training")))
         module.fitted.save(out)
-        if synthetic is not None:
-            with replacing(out / folders.TEACHER) as draft:
-                synthetic.to_parquet(draft)
+        table = getattr(config.data, "path", None) or out / folders.BUILT_IN_DATA[config.data.name]
+        if built_in is not None:
+            _save_data(built_in, Path(table))
         scored = _scores(module.fitted, data, bar)
         metrics = {**scored[0], "log_evidence": float(module.fitted.tasks["evidence"].sum())}
         metrics |= {other["split"]: other for other in scored[1:]}
@@ -73,7 +75,6 @@ def run(config: Train) -> None:
         terminal.scores(overall)
     if curve is not None:
         summary.holdout(curve)
-    table = config.data.path if isinstance(config.data, TableData) else out / folders.TEACHER
     predict = ["ldr", "predict", f"run={out}", f"data.path={table}", f"out={out}/predictions.csv"]
     terminal.item("Run", str(out))
     terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
@@ -94,13 +95,16 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
     return LDRModule(seed=config.seed, **arguments)
 
 
-def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, pd.DataFrame | None]:
-    """The data, and the table behind it if it is synthetic."""
+def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]:
+    """The data, and its rows if they are in no file yet."""
     settings = _settings(config.data)
     shared = {key: settings.pop(key) for key in ("batch_rows", "task_rows", "holdout_tasks")}
     shared |= {"likelihood": config.likelihood, "seed": config.seed, "init": init}
+    table: Any
     if isinstance(config.data, TableData):
         data, table = TaskDataModule(settings.pop("path"), **settings, **shared), None
+    elif config.data.name == "digits":
+        data = TaskDataModule(table := digits(), classes="digit", **shared)
     else:
         table, truth = Teacher(**settings).sample(config.seed)
         data = TaskDataModule(table, **shared)
@@ -108,6 +112,14 @@ def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, pd.D
     if "val" not in data.corpus.held_out:
         data.monitor = "test"  # for the curve alone: nothing is chosen by it
     return data, table
+
+
+def _save_data(rows: pd.DataFrame | dict[str, Any], path: Path) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        if isinstance(rows, pd.DataFrame):
+            rows.to_parquet(file)
+        else:
+            np.savez_compressed(file, **rows)
 
 
 def _resolved(

@@ -81,7 +81,7 @@ class BatchStream:
         return self.per_pass * math.ceil(_SHORTEST_EPOCH / self.per_pass)
 
     def __iter__(self) -> Iterator[Batch]:
-        for _ in range(len(self) - self.count % len(self)):
+        for _ in range(len(self)):
             self.count += 1
             yield self.batch(self.count - 1)
 

@@ -58,14 +58,17 @@ def prepare(
     holdout_tasks: Holdout = None,
     seed: int = 0,
     schema: Schema | None = None,
+    seen: Sequence[str] = (),
 ) -> Corpus:
     """Fit the coding on the training rows, then apply it to all, so that bad rows fail now.
 
-    An earlier run's `schema` is used as it is.
+    An earlier run's `schema` is used as it is, and the tasks that it has `seen` are not held out.
     """
     roles = schema.roles if schema else _resolved(roles, table)
     examples = roles.examples(table)
-    apart = held_out(examples, holdout_tasks, seed)
+    apart = held_out(examples, holdout_tasks, seed, seen)
+    if roles.layout == "classes" and examples.tasks[apart].nunique() == 1:
+        raise LDRError("data.holdout_tasks holds out one class, and it takes two to tell apart.")
     splits = examples.where(~apart).by_split()
     rows = splits.get("train") or splits.get("all")
     if rows is None:

@@ -12,22 +12,32 @@ Holdout = float | str | Sequence[str] | None
 """A share of the tasks, a count, their ids, or `unseen` for those with no training rows."""
 
 
-def held_out(examples: Examples, holdout: Holdout, seed: int) -> NDArray[np.bool_]:
-    """Marks the examples of those tasks."""
+def held_out(
+    examples: Examples, holdout: Holdout, seed: int, seen: Sequence[str]
+) -> NDArray[np.bool_]:
+    """Marks the examples of those tasks. None of them is one that an earlier run has `seen`."""
     if holdout is None:
         return np.zeros(len(examples), bool)
     trained = examples.tasks[examples.for_training].unique()
     if isinstance(holdout, str) and holdout == "unseen":
-        chosen = list(examples.tasks.difference(trained))
+        chosen = list(examples.tasks.difference(trained).difference(list(seen)))
         if not chosen:
             raise LDRError("data.holdout_tasks=unseen, but every task has training rows.")
     elif isinstance(holdout, str) or np.ndim(holdout) == 0:
-        order = np.random.default_rng([seed, 2]).permutation(len(trained))
-        chosen = list(trained.sort_values()[order[: _count(holdout, len(trained))]])
+        new = trained.difference(list(seen)).sort_values()
+        order = np.random.default_rng([seed, 2]).permutation(len(new))
+        count = _count(holdout, len(new))
+        if len(seen) and count > len(new):
+            raise LDRError(
+                f"data.holdout_tasks needs tasks that init lacks, and there are {len(new)}."
+            )
+        chosen = list(new[order[:count]])
     else:
         chosen = [str(task) for task in holdout]  # type: ignore[union-attr]
         if unknown := sorted(set(chosen) - set(examples.tasks.unique())):
             raise LDRError(f"data.holdout_tasks lists {listing(unknown)}, which are not tasks.")
+        if known := sorted(set(chosen) & set(seen)):
+            raise LDRError(f"data.holdout_tasks lists {listing(known)}, which init has seen.")
     if len(trained) and trained.isin(chosen).all():
         raise LDRError(f"data.holdout_tasks leaves none of the {len(trained):,} tasks to train on.")
     return np.asarray(examples.tasks.isin(chosen))

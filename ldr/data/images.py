@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from ldr.data.table import SPLITS, Table
-from ldr.errors import LDRError
+from ldr.errors import LDRError, listing
 from ldr.model.image_shape import image_axes, is_image, scaled_shape
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp"}
@@ -40,7 +40,9 @@ def read_images(path: Path, size: ImageSize = None) -> Table:
         image = _open(file).convert("L" if channels == 1 else "RGB")
         row[:] = np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.LANCZOS)))
     names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
-    return Table(_describe(names), str(path), arrays={"image": _arrange(pixels, size)}, images=True)
+    return Table(
+        _describe(names, path), str(path), arrays={"image": _arrange(pixels, size)}, images=True
+    )
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -63,9 +65,13 @@ def _open(file: Path) -> Image.Image:
     """Upright, in eight bits, and on white where it is transparent."""
     try:
         with Image.open(file, formats=_FORMATS) as opened:
-            image = ImageOps.exif_transpose(opened)
+            image, kind = ImageOps.exif_transpose(opened), opened.format
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise LDRError(f"Cannot read the image {file}: {error}. Replace or remove it.") from error
+    if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):
+        raise LDRError(
+            f"{file} has 32-bit pixels, whose range is unknown. Put them in an .npz file."
+        )
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
     if image.has_transparency_data:
@@ -82,10 +88,18 @@ def _arrange(pixels: NDArray[np.uint8], size: ImageSize) -> NDArray[np.uint8]:
     return np.ascontiguousarray(pixels[..., 0] if grey else pixels.transpose(0, 3, 1, 2))
 
 
-def _describe(names: list[Path]) -> pd.DataFrame:
+def _describe(names: list[Path], path: Path) -> pd.DataFrame:
+    """An image outside every folder has no class. `train` is a class if it holds just images."""
     folders = [name.parent.parts for name in names]
     columns = {"file": [name.as_posix() for name in names]}
-    if all(parts and parts[0].lower() in SPLITS for parts in folders):
-        columns["split"], folders = [parts[0] for parts in folders], [p[1:] for p in folders]
+    tops = {parts[0] for parts in folders if parts}
+    others = sorted(top for top in tops if top.lower() not in SPLITS)
+    if others and any(parts[0] not in others for parts in folders if len(parts) > 1):
+        raise LDRError(
+            f"{path} has {listing(others)} beside its splits, which are train, val and test."
+        )
+    if tops and not others:
+        columns["split"] = [parts[0] if parts else "test" for parts in folders]
+        folders = [parts[1:] for parts in folders]
     columns["class"] = ["/".join(parts) for parts in folders]
     return pd.DataFrame(columns, index=pd.RangeIndex(1, len(names) + 1))

@@ -78,6 +78,12 @@ class Roles:
     def layout(self) -> str:
         return "wide" if self.labels else "classes" if self.classes is not None else "long"
 
+    @property
+    def header(self) -> str:
+        """A name by which to find a labelled file's header."""
+        labels = [self.labels] if isinstance(self.labels, str) else self.labels
+        return str(labels[0] if labels else self.classes or self.task)
+
     def task_column(self, table: Table) -> str:
         if self.classes is not None:
             name = "class" if table.images else self.classes

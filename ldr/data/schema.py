@@ -1,5 +1,6 @@
 """How a table's rows become tensors."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -121,6 +122,10 @@ class Schema:
             f"{table.source} has no array {feature.name!r} with rows of shape {feature.shape}, "
             f"which the model was trained on. It has {listing(table.names, 20)}."
         )
+
+    def fingerprint(self) -> str:
+        """Of the coding alone, whatever the roles' columns are called."""
+        return hashlib.sha256(repr((self.features, self.label)).encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
         kinds = {cls: kind for kind, cls in _KINDS.items()}

@@ -51,6 +51,11 @@ class Tasks:
         """How many examples share a row, on average."""
         return max(len(self.order) / max(len(self.inputs), 1), 1.0)
 
+    @property
+    def contrasts(self) -> int:
+        """The most rows that `against_rest` sets a class against."""
+        return max(_MOST_CONTRASTS // max(int(np.count_nonzero(self.lengths)), 1), _FEWEST_OTHERS)
+
     def rows_of(self, examples: Indices) -> Indices:
         return examples if self.rows is None else self.rows[examples]
 
@@ -71,8 +76,7 @@ class Tasks:
         """
         rows, owners = self.rows_of(self.order), self.owners
         classes = np.flatnonzero(self.lengths)
-        size = max(_MOST_CONTRASTS // max(len(classes), 1), _FEWEST_OTHERS)
-        pool = np.sort(np.random.default_rng(0).permutation(len(rows))[:size])
+        pool = np.sort(np.random.default_rng(0).permutation(len(rows))[: self.contrasts])
         task, other = np.nonzero(classes[:, None] != owners[pool])
         labels = (torch.arange(len(rows) + len(other)) < len(rows)).to(self.labels)
         tasks, sources = np.r_[owners, classes[task]], np.r_[rows, rows[pool[other]]]

@@ -114,9 +114,9 @@ def _classified(model: Contents, examples: Examples, progress: Progress | None) 
     examples, numbers = examples.where(numbers >= 0), numbers[numbers >= 0]
     inputs, owners = model.schema.inputs(examples.table), np.arange(len(model.tasks))
     best, loss = np.zeros_like(numbers), np.zeros(len(numbers))
-    for rows, chances in predictions.class_probabilities(model, inputs, owners, progress):
-        best[rows] = chances.argmax(0)
-        loss[rows] = -np.log(np.take_along_axis(chances, numbers[None, rows], 0)[0])
+    for rows, odds in predictions.class_odds(model, inputs, owners, progress):
+        best[rows] = odds.argmax(0)
+        loss[rows] = -np.log(np.take_along_axis(odds, numbers[None, rows], 0)[0] / odds.sum(0))
     columns = {"task": examples.tasks, "known_task": True, "label": numbers, "prediction": best}
     return pd.DataFrame(columns | {"log_loss": loss})
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
 from ldr.data.roles import Examples
@@ -13,9 +14,9 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, check_choice, listing
-from ldr.fitted import strangers
+from ldr.fitted import rivals, strangers
 from ldr.fitted.contents import Contents, Progress
-from ldr.fitted.final_pass import solve
+from ldr.fitted.final_pass import Solved, solve
 from ldr.inference.heads import Heads
 from ldr.model.architecture import Architecture
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 MODES = ("update", "replace")
 
 _REPEATED = "exactly these rows were submitted before"
-_OVERLAPPING = "its rows begin with all that it had seen, which now count twice; use mode=replace"
+_GROWN = "its rows begin with all that it had seen, so it was refitted to count those once"
 _TELLING_ROWS = 8  # fewer can recur by chance
 
 
@@ -47,42 +48,41 @@ def adapt(
     tasks = reading.tasks(examples, local, len(ids))
     samples, digests, known = reading.samples(tasks), tasks.digests(), numbers >= 0
     before = model.tasks.reindex(ids, fill_value=0)
-    submitted = pd.MultiIndex.from_arrays(list(model.submissions.T))
-    repeated = known & (digests == before["digest"].to_numpy())
-    repeated |= pd.MultiIndex.from_arrays([numbers, digests]).isin(submitted)
+    repeated = known & _submitted_before(model, numbers, digests)
     unchanged = repeated & (mode == "update")
-    updated = known & ~repeated & (mode == "update")
+    grown = _begins_with_the_old_rows(tasks, before) & ~repeated & (mode == "update")
+    updated = known & ~repeated & ~grown & (mode == "update")
+    targets = np.where(known, numbers, len(model.tasks) + np.cumsum(~known) - 1)
 
     def start(group: Indices) -> Heads:
         return model.heads.select(numbers[group])
 
-    # A task that starts afresh is solved just as training solved its own.
-    packed, fresh = solve(model.inference, model.weights, samples, progress=progress)
+    packed, fresh = _from_the_prior(model, samples, numbers, progress)
     extra = samples.first(samples.lengths * updated)
     continued = solve(model.inference, model.weights, extra, start)
-    packed[updated] = continued.packed[updated]
+    packed.numpy()[updated] = continued.packed.numpy()[updated]
     gained = np.where(updated[:, None], continued.evidence, fresh)
     surprise = None
-    if reading.roles.layout != "classes":  # whose share of positives is the user's choice
+    if model.rivals is None:  # the share of positives among classes is the user's choice
         others = samples.first(samples.lengths * ~updated)
         surprise = strangers.label_surprise(model, others, fresh, None)
         surprise[updated] = strangers.label_surprise(model, extra, gained, start)[updated]
     warnings = strangers.doubts(model, tasks, surprise)
-    warnings[updated & _overlap(tasks, before)] = _OVERLAPPING
-    warnings[repeated] = _REPEATED
+    warnings[grown & (warnings == "")], warnings[repeated] = _GROWN, _REPEATED
 
     units = tasks.lengths * math.log(reading.label.scale)
     after = pd.DataFrame(
         {"rows": tasks.lengths, "evidence": gained.mean(1) - units, "digest": digests}, index=ids
     )
     after += before.mul(updated.astype(np.int64), axis=0)
-    targets = np.where(known, numbers, len(model.tasks) + np.cumsum(~known) - 1)
+    refitted = ~updated & ~unchanged
     adapted = replace(
         model,
         schema=_knowing(model.schema, ids[~known]),
         tasks=_merged(model.tasks, after[~unchanged], targets[~unchanged]),
-        heads=model.heads.updated(targets[~unchanged], packed[~unchanged]),
-        submissions=_submissions(model, numbers[updated], digests[updated], numbers, mode),
+        heads=model.heads.updated(targets[~unchanged], packed[torch.from_numpy(~unchanged)]),
+        submissions=_submissions(model, numbers[updated], digests[updated], numbers[refitted]),
+        rivals=_rivals(model, tasks.first(tasks.lengths * refitted), targets),
     )
     status = np.select([~known, updated, unchanged], ["new", "updated", "unchanged"], "replaced")
     report = pd.DataFrame(
@@ -99,6 +99,33 @@ def adapt(
     return adapted, _with_empty_tasks(report, reading, table)
 
 
+def _from_the_prior(
+    model: Contents, samples: Tasks, numbers: Indices, progress: Progress | None
+) -> Solved:
+    """Just as training solved its heads, with stand-ins for any classes that the rows lack."""
+    absent = model.rivals and model.rivals.without(numbers)
+    if absent is None or not len(absent.classes):
+        return solve(model.inference, model.weights, samples, progress=progress)
+    contests = rivals.contests(model.inference, model.weights, samples, absent)
+    packed, evidence = zip(*(solve(*contest) for contest in contests), strict=True)
+    return Solved(torch.cat(packed, 1), np.concatenate(evidence, 1))
+
+
+def _rivals(model: Contents, refitted: Tasks, targets: Indices) -> rivals.Rivals | None:
+    if model.rivals is None or not len(refitted.order):
+        return model.rivals
+    features, places = rivals.make(model.inference.architecture, model.weights, refitted)
+    newer = rivals.Rivals(features, torch.from_numpy(targets)[places])
+    return model.rivals.without(targets[refitted.lengths > 0]).joined(newer)
+
+
+def _submitted_before(model: Contents, numbers: Indices, digests: Indices) -> NDArray[np.bool_]:
+    """Whether these are all the rows that a task has seen, or one delivery of them."""
+    deliveries = set(map(tuple, model.submissions[np.isin(model.submissions[:, 0], numbers)]))
+    whole = digests == model.tasks["digest"].to_numpy()[numbers]
+    return whole | [pair in deliveries for pair in zip(numbers, digests, strict=True)]
+
+
 def _identify(model: Contents, examples: Examples) -> tuple[Indices, pd.Index, Indices]:
     """Each example's place among the table's tasks; their ids; their numbers in the model or -1."""
     numbers = model.example_numbers(examples)
@@ -107,7 +134,7 @@ def _identify(model: Contents, examples: Examples) -> tuple[Indices, pd.Index, I
     return local.astype(np.int64), ids, model.tasks.index.get_indexer(ids).astype(np.int64)
 
 
-def _overlap(tasks: Tasks, before: pd.DataFrame) -> NDArray[np.bool_]:
+def _begins_with_the_old_rows(tasks: Tasks, before: pd.DataFrame) -> NDArray[np.bool_]:
     """A file that has grown at its end is easily submitted whole."""
     seen = before["rows"].to_numpy()
     return (tasks.first(seen).digests() == before["digest"].to_numpy()) & (seen >= _TELLING_ROWS)
@@ -119,20 +146,19 @@ def _merged(tasks: pd.DataFrame, changed: pd.DataFrame, numbers: Indices) -> pd.
     return pd.concat([tasks, changed]).iloc[order]
 
 
-def _submissions(
-    model: Contents, updated: Indices, digests: Indices, touched: Indices, mode: str
-) -> Indices:
-    """Both the new delivery and all that came before it are remembered, until a replacement."""
-    if mode == "replace":
-        return model.submissions[~np.isin(model.submissions[:, 0], touched)]
+def _submissions(model: Contents, updated: Indices, digests: Indices, refitted: Indices) -> Indices:
+    """Both the new delivery and all that came before it are remembered, until a refit."""
+    kept = model.submissions[~np.isin(model.submissions[:, 0], refitted)]
     earlier = model.tasks["digest"].to_numpy()[updated]
-    return np.r_[model.submissions, np.c_[updated, earlier], np.c_[updated, digests]]
+    return np.r_[kept, np.c_[updated, earlier], np.c_[updated, digests]]
 
 
 def _knowing(schema: Schema, new: pd.Index) -> Schema:
     if not schema.roles.labels:
         return schema
-    return schema.with_roles(replace(schema.roles, labels=[*schema.roles.labels, *new]))
+    return schema.with_roles(
+        replace(schema.roles, labels=list(dict.fromkeys([*schema.roles.labels, *new])))
+    )
 
 
 def _with_empty_tasks(report: pd.DataFrame, reading: Schema, table: Table) -> pd.DataFrame:
@@ -152,7 +178,7 @@ def _warn(flagged: pd.DataFrame) -> None:
         which = which if len(ids) > 1 else f"Task {listing(ids)}"
         if warning == _REPEATED:
             log.warning(f"{which}: {warning}, so it is left unchanged.")
-        elif warning == _OVERLAPPING:
+        elif warning == _GROWN:
             log.warning(f"{which}: {warning}.")
         else:
             log.warning(f"{which} does not look like the others: {warning}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from ldr.data.roles import Examples
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.data.tasks import Indices
+from ldr.fitted.rivals import Rivals
 from ldr.fitted.store import HeadStore
 from ldr.inference.heads import HeadInference
 from ldr.inference.memory import Memory
@@ -32,6 +34,10 @@ class Contents:
     """Pairs of a task's number and the digest of one delivery of rows, for updated tasks."""
     reach: float
     """The length of an input vector that hardly any training row exceeded."""
+    rivals: Rivals | None
+    """For classes only."""
+    settings: dict[str, Any]
+    """The `LDRModule` arguments that it was trained with, apart from its sizes and seed."""
     memory: Callable[[], Memory]
     """Read only by a run that goes on from this one."""
 

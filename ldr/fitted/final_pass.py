@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from ldr.data.batching import slots_for, sweep
 from ldr.data.corpus import Corpus
 from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError
+from ldr.fitted import rivals
 from ldr.fitted.contents import Contents, Progress
 from ldr.fitted.store import HeadStore, pack, packed_sizes
 from ldr.inference.heads import HeadInference, Heads
@@ -61,7 +62,7 @@ def solve(
     architecture = inference.architecture
     exact = {name: weight.double() for name, weight in weights.items()}
     draws, device = len(weights["head.mean"]), weights["head.mean"].device
-    packed = torch.zeros(len(tasks), draws, sum(packed_sizes(architecture)))
+    packed = torch.zeros(len(tasks), draws, sum(packed_sizes(architecture)), dtype=torch.float32)
     evidence, unconverged = np.zeros((len(tasks), draws)), np.zeros(len(tasks), bool)
     done, total = 0, int(np.count_nonzero(tasks.lengths)) * draws
     for group in sweep(tasks.lengths, slots_for(tasks, _BATCH_ROWS), architecture.latent_size // 4):
@@ -92,6 +93,7 @@ def solve_heads(
     corpus: Corpus,
     inference: HeadInference,
     weights: Weights,
+    settings: dict[str, Any],
     memory: Memory,
     progress: Progress | None = None,
 ) -> Contents:
@@ -109,6 +111,8 @@ def solve_heads(
         index=pd.Index(corpus.task_ids, name="task"),
     )
     architecture = inference.architecture
+    classes = schema.roles.layout == "classes"
+    stand_ins = rivals.make(architecture, weights, tasks) if classes else None
     if architecture.backbone:
         backbone = copy.deepcopy(architecture.backbone).to("cpu", torch.float32)
         architecture = replace(architecture, backbone=backbone)
@@ -120,5 +124,7 @@ def solve_heads(
         heads=HeadStore.holding(architecture, packed),
         submissions=np.zeros((0, 2), np.int64),
         reach=float(np.quantile(tasks.inputs.norm(dim=1).numpy(), 0.999)),
+        rivals=stand_ins,
+        settings=settings,
         memory=memory.copy,
     )

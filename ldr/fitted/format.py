@@ -18,6 +18,7 @@ from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.files import replacing
 from ldr.fitted.contents import Contents
+from ldr.fitted.rivals import Rivals
 from ldr.fitted.store import HeadStore
 from ldr.inference.heads import HeadInference
 from ldr.model.architecture import Architecture
@@ -93,6 +94,7 @@ def _manifest(model: Contents) -> dict[str, Any]:
         "draws": model.heads.draws,
         "chunk_tasks": model.heads.chunk_tasks,
         "reach": model.reach,
+        "settings": model.settings,
         "schema": model.schema.to_json(),
         "task_ids": model.tasks.index.tolist(),
     }
@@ -107,6 +109,8 @@ def _files(model: Contents) -> Iterator[tuple[str, File]]:
     yield "tasks.safetensors", {name: torch.tensor(values) for name, values in columns.items()}
     yield "weights.safetensors", apart(model.weights)
     yield "memory.safetensors", apart(model.memory())
+    if model.rivals:
+        yield "rivals.safetensors", apart(model.rivals._asdict())
     if backbone := model.inference.architecture.backbone:
         yield "backbone.safetensors", apart(backbone.module.state_dict())
     for number, chunk in enumerate(model.heads.chunks):
@@ -125,14 +129,18 @@ def _assemble(
     ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
     names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
     chunks = [partial(_heads, open_file(name)) for name in names]
+    schema = Schema.from_json(manifest["schema"])
+    classes = schema.roles.layout == "classes"
     return Contents(
-        schema=Schema.from_json(manifest["schema"]),
+        schema=schema,
         inference=HeadInference(architecture, manifest["posterior"]),
         weights=weights,
         tasks=pd.DataFrame({name: columns[name].numpy() for name in _TASK_COLUMNS}, index=ids),
         heads=HeadStore(architecture, manifest["draws"], chunk_tasks, chunks),
         submissions=columns["submissions"].numpy(),
         reach=manifest["reach"],
+        rivals=Rivals(**open_file("rivals.safetensors")()) if classes else None,
+        settings=manifest["settings"],
         memory=open_file("memory.safetensors"),
     )
 

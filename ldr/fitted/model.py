@@ -9,7 +9,7 @@ import pandas as pd
 from torch import nn
 
 from ldr.data.reader import Source
-from ldr.data.table import Table
+from ldr.data.table import Table, name_key
 from ldr.data.tasks import Indices
 from ldr.errors import LDRError, listing
 from ldr.files import expand
@@ -114,10 +114,14 @@ class FittedModel(Contents):
         self, table: Table, ids: pd.Index, numbers: Indices, progress: Progress | None
     ) -> dict[str, object]:
         inputs, best = self.schema.inputs(table), np.zeros(len(table), np.int64)
-        for rows, chances in predictions.class_probabilities(self, inputs, numbers, progress):
-            best[rows] = chances.argmax(0)
-        values = predictions.each_row(self, inputs, numbers[best])
-        return {"task": ids[best], **self._described(values, True)}
+        chance, against = np.zeros((2, len(table)))
+        for rows, odds in predictions.class_odds(self, inputs, numbers, progress):
+            best[rows], chance[rows] = odds.argmax(0), odds.max(0) / odds.sum(0)
+            np.put_along_axis(odds, best[None, rows], 1e-100, axis=0)
+            against[rows] = np.log(odds.sum(0))
+        # The uncertainty is that of the chosen head, with the others' odds held fixed.
+        values = predictions.each_row(self, inputs, numbers[best], against=against)
+        return {"task": ids[best], **self._described(values, True), "prediction": chance}
 
     def _described(self, values: np.ndarray, known: object) -> dict[str, object]:
         return {**predictions.in_label_units(self, values), "known_task": known}
@@ -125,7 +129,9 @@ class FittedModel(Contents):
     def _chosen(self, tasks: Sequence[str] | None) -> tuple[pd.Index, Indices]:
         if tasks is None:
             return self.tasks.index, np.arange(len(self.tasks))
-        ids = pd.Index([tasks] if isinstance(tasks, str) else list(map(str, tasks))).unique()
+        spelling = {name_key(task): task for task in self.schema.roles.labels or ()}
+        names = map(str, tasks if pd.api.types.is_list_like(tasks) else [tasks])
+        ids = pd.Index([spelling.get(name_key(name), name) for name in names]).unique()
         if not len(ids):
             raise LDRError("tasks is empty. Name at least one, or leave it out for all.")
         numbers = self.tasks.index.get_indexer(ids).astype(np.int64)

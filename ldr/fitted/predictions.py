@@ -73,11 +73,20 @@ def each_example(
 
 
 def each_row(
-    model: Contents, inputs: Tensor, numbers: Indices, progress: Progress | None = None
+    model: Contents,
+    inputs: Tensor,
+    numbers: Indices,
+    progress: Progress | None = None,
+    against: NDArray[np.float64] | None = None,
 ) -> NDArray[np.float64]:
-    """The `summary` of each row under the head with its number."""
-    tasks = Tasks.group(inputs, torch.zeros(len(inputs)), numbers + 1, len(model.tasks) + 1)
-    return each_example(model, tasks, np.arange(-1, len(model.tasks)), summary, progress)
+    """The `summary` of each row under the head with its number, less `against` in its logit."""
+    shifts = torch.zeros(len(inputs)) if against is None else torch.from_numpy(against)
+    tasks = Tasks.group(inputs, shifts, numbers + 1, len(model.tasks) + 1)
+
+    def shifted(mixture: Mixture, shift: Tensor) -> list[Tensor]:
+        return summary(mixture._replace(mean=mixture.mean - shift), shift)
+
+    return each_example(model, tasks, np.arange(-1, len(model.tasks)), shifted, progress)
 
 
 def each_pair(
@@ -105,21 +114,25 @@ def each_pair(
     return results.numpy()
 
 
-def class_probabilities(
+def class_odds(
     model: Contents, inputs: Tensor, owners: Indices, progress: Progress | None = None
 ) -> Iterator[tuple[slice, NDArray[np.float64]]]:
     """[classes, rows] for one run of rows after another."""
     for rows in _slices(len(inputs), _TABLE_CELLS // len(owners)):
-        yield rows, exactly_one(each_pair(model, inputs[rows], owners, mean)[0])
+        yield rows, _odds(each_pair(model, inputs[rows], owners, mean)[0])
         if progress:
             progress(rows.stop, len(inputs))
 
 
 def exactly_one(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
     """Which of the heads on the first axis says yes, given that exactly one does."""
-    tamed = probabilities.clip(1e-100, 1 - 1e-15)
-    odds = tamed / (1 - tamed)
+    odds = _odds(probabilities)
     return odds / odds.sum(0)
+
+
+def _odds(probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+    tamed = probabilities.clip(1e-100, 1 - 1e-15)
+    return tamed / (1 - tamed)
 
 
 def _networks(model: Contents, owners: Indices) -> Tensor:

@@ -18,7 +18,8 @@ from ldr.model.prior import Prior
 
 Memory = dict[str, Tensor]
 """`value.<block>`, `slope.<block>` and `information.<block>` for each block of the prior, in the
-block's own units; the number of `rows` that they come from; and the prior's `intercept`."""
+block's own units; the `rows` that they come from, and the last run's as `task_rows`; and the
+prior's `intercept`."""
 
 
 class Recalled(NamedTuple):

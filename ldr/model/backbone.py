@@ -34,9 +34,15 @@ class Backbone(nn.Module):
         self, module: nn.Module, shape: tuple[int, ...], integer: bool = False, kind: str = "custom"
     ) -> None:
         super().__init__()
-        self.module, self.shape, self.integer = copy.deepcopy(module).float().cpu(), shape, integer
+        try:
+            self.module = copy.deepcopy(module).float().cpu()
+        except (RuntimeError, TypeError) as error:
+            raise LDRError(
+                f"The backbone {type(module).__name__} cannot be copied: {error}"
+            ) from error
+        self.shape, self.integer = shape, integer
         self.name, self.kind = type(module).__name__, kind
-        self.register_buffer("_like", torch.zeros(()), persistent=False)
+        self.register_buffer("_like", torch.zeros((), dtype=torch.float32), persistent=False)
         # What was handed over in eval mode, such as a frozen BatchNorm, stays in it.
         self._trains = [part.training for part in self.module.modules()]
         self.features = self._probe()
@@ -54,8 +60,7 @@ class Backbone(nn.Module):
         rows = inputs.to(torch.long if self.integer else self._like.dtype).view(-1, *self.shape)
         chunks = [rows] if training else rows.split(_CHUNK_NUMBERS // inputs.shape[1] + 1)
         features = [
-            torch.cat([functional_call(self.module, own, chunk) for chunk in chunks])
-            for own in self._copies(weights)
+            torch.cat([self._run(own, chunk) for chunk in chunks]) for own in self._copies(weights)
         ]
         return torch.stack(features).to(inputs.dtype)
 
@@ -105,6 +110,10 @@ class Backbone(nn.Module):
         for name, value in self.module.named_parameters():
             value.requires_grad_(_PREFIX + name in names)
 
+    def _run(self, own: dict[str, Tensor], rows: Tensor) -> Tensor:
+        """A module may change its input in place, and may squeeze a single row's axis away."""
+        return functional_call(self.module, own, rows.clone()).reshape(len(rows), -1)
+
     def _copies(self, weights: dict[str, Tensor]) -> list[dict[str, Tensor]]:
         own = {
             name.removeprefix(_PREFIX): value.to(self._like.dtype).unbind()
@@ -119,7 +128,9 @@ class Backbone(nn.Module):
 
     def _probe(self) -> int:
         """The number of features. This call also gives lazy layers their sizes."""
-        rows = torch.zeros(_PROBE_ROWS, *self.shape, dtype=torch.long if self.integer else None)
+        rows = torch.zeros(
+            _PROBE_ROWS, *self.shape, dtype=torch.long if self.integer else torch.float32
+        )
         self._set_mode(False)
         try:
             with torch.no_grad():

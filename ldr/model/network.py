@@ -34,17 +34,33 @@ def head_inputs(
     if architecture.sharing == "none":
         own = {k: w.index_select(1, batch.tasks) for k, w in weights.items() if k[:4] == "ldr."}
         inputs = by_task(batch.inputs[None], batch)
-        return _join(architecture, inputs, forward(own, inputs).features)
+        return _with_one(_join(architecture, inputs, forward(own, inputs).features))
+    return by_task(_with_one(row_features(architecture, weights, batch.inputs, training)), batch)
+
+
+def row_features(
+    architecture: Architecture,
+    weights: Weights,
+    inputs: Float[Tensor, "rows d"],
+    training: bool = False,
+) -> Float[Tensor, "c rows n"]:
+    """[phi(x), the direct inputs] under a shared LDR."""
     if architecture.backbone:
-        features = architecture.backbone(weights, batch.inputs, training)
+        features = architecture.backbone(weights, inputs, training)
+    elif architecture.features:
+        features = forward(weights, inputs).features
     else:
-        features = forward(weights, batch.inputs).features
-    return by_task(_join(architecture, batch.inputs, features), batch)
+        features = inputs.new_zeros(len(weights["head.mean"]), len(inputs), 0)
+    return _join(architecture, inputs, features)
 
 
 def _join(architecture: Architecture, inputs: Tensor, features: Tensor) -> Tensor:
     direct = inputs[..., : architecture.direct].expand(*features.shape[:-1], -1)
-    return torch.cat([features, direct, direct.new_ones(*direct.shape[:-1], 1)], dim=-1)
+    return torch.cat([features, direct], dim=-1)
+
+
+def _with_one(features: Tensor) -> Tensor:
+    return torch.nn.functional.pad(features, (0, 1), value=1.0)
 
 
 def deviation_inputs(

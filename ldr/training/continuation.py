@@ -2,17 +2,21 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from ldr.data.corpus import Corpus
+from ldr.data.features import Numeric
 from ldr.data.roles import Roles
 from ldr.data.schema import Schema
-from ldr.data.table import Table
+from ldr.data.table import Table, name_key
+from ldr.data.tasks import Indices
 from ldr.errors import LDRError, listing
 from ldr.fitted.adaptation import check_adaptable
 from ldr.fitted.contents import Contents
@@ -33,13 +37,43 @@ def schema(earlier: Contents, table: Table, roles: Roles) -> Schema:
     return found
 
 
-def warn_of_absent_tasks(earlier: Contents, corpus: Corpus) -> None:
-    absent = earlier.tasks.index.difference(corpus.task_ids, sort=False)
-    if len(absent):
+def check_coding(
+    schema: Schema,
+    table: Table,
+    features: Sequence[str] | None,
+    ignore: Sequence[str],
+    categorical: Sequence[str],
+    likelihood: str,
+    positive: str | None,
+) -> None:
+    """Settings that would code the columns otherwise cannot be followed."""
+
+    def named(setting: str, names: Sequence[str]) -> set[str]:
+        return set(map(name_key, table.matching(names, f"Check data.{setting}.")))
+
+    used = {name_key(feature.name) for feature in schema.features}
+    numeric = {name_key(f.name) for f in schema.features if isinstance(f, Numeric)}
+    label = schema.label
+    conflicts = {
+        "data.features": features is not None and used - named("features", features),
+        "data.ignore": used & named("ignore", ignore),
+        "data.categorical": numeric & named("categorical", categorical),
+        "likelihood": likelihood not in ("auto", label.likelihood),
+        "data.positive": positive and name_key(positive) != getattr(label, "positive", None),
+    }
+    for setting in filter(conflicts.get, conflicts):
+        raise LDRError(
+            f"init keeps the earlier run's coding of the columns, and {setting} differs."
+        )
+
+
+def warn_of_lost_heads(earlier: Contents, corpus: Corpus) -> None:
+    short = earlier.tasks.index[_rows_at_hand(earlier, corpus) < earlier.tasks["rows"]]
+    if len(short):
         log.warning(
-            f"{len(absent):,} tasks of the earlier run have no training rows here "
-            f"({listing(absent, 3)}). What they taught the prior is kept, but their heads fit the "
-            "old weights and are not. Include their rows, or adapt the new run to them."
+            f"{len(short):,} tasks of the earlier run have fewer training rows here, or none "
+            f"({listing(short, 3)}). What they taught the prior is kept, but every head is solved "
+            "from this table alone. Include their old rows, or adapt the new run to those."
         )
 
 
@@ -47,19 +81,33 @@ def architecture(earlier: Contents, settings: Mapping[str, Any]) -> Architecture
     found = replace(copy.deepcopy(earlier.inference.architecture), sharing=settings["sharing"])
     for each in (earlier.inference.architecture, found):
         check_adaptable(each, "init")
-    for name in ("hidden", "features"):
-        if settings[name] not in (None, getattr(found, name)):
+    kept = {"hidden": found.hidden, "features": found.features}
+    for name, value in (
+        kept | {"backbone": found.backbone.kind if found.backbone else "tanh"}
+    ).items():
+        if settings[name] not in (None, value):
             raise LDRError(
-                f"init keeps the earlier run's sizes, and its {name} is {getattr(found, name)}, "
+                f"init keeps the earlier run's network, and its {name} is {value}, "
                 f"not {settings[name]}."
             )
+    if settings["direct_inputs"] < found.direct:
+        raise LDRError(
+            f"init keeps the earlier run's heads, which see {found.direct} direct_inputs."
+        )
     return found
 
 
 def remembered_rows(earlier: Contents, corpus: Corpus) -> float:
-    """The rows behind the earlier run's memory, less those of tasks that are at hand again."""
-    present = earlier.tasks["rows"][earlier.tasks.index.isin(corpus.task_ids)].sum()
-    return max(float(earlier.memory()["rows"]) - float(present), 0.0)
+    """The rows behind the earlier run's memory, less those that may be at hand again."""
+    memory = earlier.memory()
+    trained = memory["task_rows"].numpy()  # adapting appends tasks, and teaches the prior nothing
+    again = np.minimum(trained, _rows_at_hand(earlier, corpus)[: len(trained)])
+    return float(memory["rows"]) - float(again.sum())
+
+
+def _rows_at_hand(earlier: Contents, corpus: Corpus) -> Indices:
+    rows = pd.Series(corpus.train.lengths, corpus.task_ids)
+    return rows.reindex(earlier.tasks.index, fill_value=0).to_numpy()
 
 
 def recalled(

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from lightning import LightningDataModule
 
+from ldr.data.arrays import INPUTS
 from ldr.data.batching import BatchStream, EpisodeStream, slots_for, sweep
 from ldr.data.corpus import prepare
 from ldr.data.datasets import Samples, read_samples
@@ -89,31 +90,35 @@ class TaskDataModule(LightningDataModule):
         check_at_least("seed", seed, 0)
         check_choice("monitor", monitor, ("val", "test"))
         roles, schema = Roles(task, label, split, labels, classes), None
+        coding: dict[str, Any] = {
+            "features": features,
+            "ignore": ignore,
+            "categorical": categorical,
+        }
+        coding |= {
+            "likelihood": likelihood,
+            "positive": None if positive is None else str(positive),
+        }
         self.init = load(init) if isinstance(init, str | Path) else init
         if self.init is None:
-            header = (
-                classes or (labels if isinstance(labels, str) else labels and labels[0]) or task
-            )
-            self.table = read_table(table, str(header), decimal, image_size=image_size)
+            self.table = read_table(table, roles.header, decimal, image_size=image_size)
         else:
             self.table = self.init.schema.read(table, decimal)
             schema = continuation.schema(self.init, self.table, roles)
+            continuation.check_coding(schema, self.table, **coding)
         self.corpus = prepare(
             self.table,
             roles,
-            features,
-            ignore,
-            categorical,
-            likelihood,
-            None if positive is None else str(positive),
-            scale_arrays,
-            image_size,
-            holdout_tasks,
-            seed,
-            schema,
+            **coding,
+            scale_arrays=scale_arrays,
+            image_size=image_size,
+            holdout_tasks=holdout_tasks,
+            seed=seed,
+            schema=schema,
+            seen=() if self.init is None else list(self.init.tasks.index),
         )
         if self.init is not None:
-            continuation.warn_of_absent_tasks(self.init, self.corpus)
+            continuation.warn_of_lost_heads(self.init, self.corpus)
         self.monitor, self.seed = monitor, seed
         self.batch_rows = batch_rows or defaults.batch_rows(self.corpus)
         self.task_rows = task_rows or defaults.task_rows(self.corpus)
@@ -131,9 +136,10 @@ class TaskDataModule(LightningDataModule):
         """From a `Dataset` or `DataLoader` of (inputs, label) for each task, in a dict by task id.
 
         Each stands for its task's whole sample, and is read once. Its inputs are not scaled.
+        If the labels are classes, pass `classes="label"`.
         """
         table = read_samples({"train": train, "val": val, "test": test})
-        settings.setdefault("scale_arrays", False)
+        settings = {"scale_arrays": False, "features": [INPUTS], **settings}
         return cls(table, **settings)
 
     @property

@@ -32,6 +32,8 @@ def architecture(
     schema, rows = corpus.schema, len(corpus.train.labels)
     inputs, array = len(schema.owners), schema.array
     shape, network = tuple(array.shape) if array else (inputs,), None
+    if schema.roles.layout == "classes" and sharing != "hard":
+        raise LDRError("Classes are told apart on the same features, so they need sharing=hard.")
     if backbone is None and is_image(shape) and features != 0 and sharing == "hard":
         backbone = "conv"
     if backbone not in (None, "tanh"):

@@ -4,6 +4,7 @@ Lightning would zip a dict of loaders into batches, but a head needs its task's 
 has no public hook that sees the loaders first, so this file alone touches its data sources.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -20,6 +21,8 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.training.datamodule import TaskDataModule
+
+log = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 1 << 15
 _SPLITS = {"validate": "val", "test": "test"}
@@ -46,21 +49,22 @@ class _Chunks:
 
     @cached_property
     def _chunks(self) -> list[Rows]:
-        schema, given, examples = self.schema(), self.given, None
+        schema, given = self.schema(), self.given
         if isinstance(given, TaskDataModule):
-            table, examples = given.table, given.corpus.splits.get(self.split or "")
+            table, splits = given.table, given.corpus.splits
             if schema.roles.layout != "wide":
                 schema = schema.with_roles(given.corpus.schema.roles)
         else:
-            table = schema.read(given) if _is_table(given) else read_samples({"test": given})
-            schema = (
-                schema.for_table(table) if _is_table(given) else schema.with_roles(Roles(split=""))
-            )
-            if self.split:
-                splits = schema.roles.examples(table).by_split()
-                examples = splits.get(self.split) or splits.get("all")
+            if _is_table(given):
+                table = schema.read(given)
+                schema = schema.for_table(table)
+            else:
+                table, classes = read_samples({"test": given}), schema.roles.classes and "label"
+                schema = schema.with_roles(Roles(split="", classes=classes))
+            splits = schema.roles.examples(table).by_split() if self.split else {}
         if self.split is None:
             return [Rows(schema, table.where(part)) for part in _parts(np.arange(len(table)))]
+        examples = splits.get(self.split) or splits.get("all")
         if examples is None:
             raise LDRError(f"{table.source} has no labelled rows whose split is {self.split}.")
         return [Rows(schema, table, examples.where(part)) for part in _parts(examples.rows)]
@@ -84,6 +88,14 @@ def for_fitting(trainer: Trainer, seed: int) -> TaskDataModule:
         data = TaskDataModule(train, seed=seed)
     else:
         data = TaskDataModule.from_datasets(train, val, seed=seed)
+        if (
+            data.corpus.schema.label.likelihood == "gaussian"
+            and data.table.frame["label"].dtype.kind in "iu"
+        ):
+            log.warning(
+                "The labels are integers with more than two values, and are taken as numbers. "
+                'For classes, fit on TaskDataModule.from_datasets(..., classes="label").'
+            )
     data.trainer = trainer
     sources[0].instance, sources[1].instance = data.train_dataloader(), data.val_dataloader()
     return data

@@ -1,5 +1,7 @@
 """From the draws that training kept to a model that can predict, adapt and be trained further."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ def finish(
     prior: Prior,
     inference: HeadInference,
     draws: list[Tensor],
+    settings: dict[str, Any],
     progress: Progress | None,
 ) -> FittedModel:
     last = draws[-1]
@@ -30,7 +33,9 @@ def finish(
     if backbone := inference.architecture.backbone:
         weights |= backbone.statistics(weights, [batch.inputs for batch in batches])
     memory = _memory(data, prior, inference, draws, batches)
-    return FittedModel(**vars(solve_heads(data.corpus, inference, weights, memory, progress)))
+    return FittedModel(
+        **vars(solve_heads(data.corpus, inference, weights, settings, memory, progress))
+    )
 
 
 def _memory(
@@ -52,4 +57,5 @@ def _memory(
         assert earlier is not None
         learned += earlier.information
         rows += continuation.remembered_rows(data.init, data.corpus)
-    return remember(prior, Recalled(position, slope, learned), rows)
+    memory = remember(prior, Recalled(position, slope, learned), rows)
+    return memory | {"task_rows": torch.from_numpy(data.corpus.train.lengths)}

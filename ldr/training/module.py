@@ -1,11 +1,13 @@
 """The LightningModule: it steps, logs and saves, and leaves the mathematics to `inference`."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning import LightningModule
@@ -30,6 +32,13 @@ from ldr.training import continuation, defaults, feeding
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.finish import finish
 from ldr.training.monitor import Monitor, is_logging_step
+
+log = logging.getLogger(__name__)
+
+_METHOD = (
+    *("covariance", "hyperprior", "megabytes", "posterior", "solver_steps", "hyperposterior"),
+    *("learning_rate", "draws", "chains", "sharing", "deviation"),
+)
 
 
 class LDRModule(LightningModule):
@@ -102,7 +111,10 @@ class LDRModule(LightningModule):
     def fitted(self) -> FittedModel:
         """The model that `Trainer.fit` left: it predicts and saves without Lightning."""
         if self._fitted is None:
-            raise LDRError("This module has no heads yet. Call Trainer.fit on it first.")
+            raise LDRError(
+                "This module has no heads yet. Call Trainer.fit on it first; or, if its checkpoint "
+                "is from before the end, give the Trainer the TaskDataModule it was trained on."
+            )
         return self._fitted
 
     def architecture_for(self, data: TaskDataModule) -> Architecture:
@@ -155,17 +167,20 @@ class LDRModule(LightningModule):
         if self._state is None or self._state.step != self.global_step:
             self._state, self._draws = initial_state(self.position.detach().clone()), []
         else:
-            self._state = State(self._state.step, *(x.to(self.device) for x in self._state[1:]))
+            self._state = State(self._state.step, *map(self._like_position, self._state[1:]))
+            self._draws = list(map(self._like_position, self._draws))
             # Generators on different kinds of device have states of different sizes.
             saved = self._noise_state
             if saved is not None and saved.shape == self._generator.get_state().shape:
                 self._generator.set_state(saved.cpu())
-        data.stream.count, self._fitted = self._state.step, None
+        data.stream.count = self._state.step
         self._monitor = Monitor(self._learner, self._state, data.corpus)
 
     def training_step(self, batch: Batch) -> None:
         assert self._state is not None and self._learner is not None
-        schedule = self._learner.schedule
+        schedule, self._fitted = self._learner.schedule, None
+        if batch.inputs.dtype != self.position.dtype:
+            batch = batch.to(self.device, self.position.dtype)
         with self._seeded(self._state.step):
             self._state, diagnostics = step(self._learner, self._state, batch, self._generator)
         self.position.data = self._state.refuge
@@ -204,7 +219,9 @@ class LDRModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Tensors and plain containers only, so that it loads under `weights_only`."""
         learner, state = self._learner, self._state
-        ended = learner is not None and state is not None and state.step >= learner.schedule.steps
+        ended = (
+            learner and state and (state.step >= learner.schedule.steps or self.trainer.should_stop)
+        )
         checkpoint["ldr"] = {
             "structure": self._structure,
             "state": state and state._asdict(),
@@ -240,6 +257,7 @@ class LDRModule(LightningModule):
             "tasks": len(corpus.train),
             "chains": self.hparams["chains"] or defaults.chains(corpus),
             "intercept": data.intercept,
+            "coding": corpus.schema.fingerprint(),
         }
         if self._structure is None:
             self._build(structure, architecture)
@@ -272,13 +290,19 @@ class LDRModule(LightningModule):
 
     def _finished(self) -> FittedModel:
         if self._fitted is None and self._state is not None and self._data is not None:
+            if self.hparams["hyperposterior"] == "sampled" and not self._draws:
+                log.warning("Training stopped before its first draw, so the last weights are used.")
+            settings = {name: np.asarray(self.hparams[name]).item() for name in _METHOD}
             with torch.inference_mode(False), self._seeded(self._state.step):
                 self._build_for(self._data)
-                positions = [draw.to(self.device) for draw in self._draws] or [self.position.data]
+                draws = list(map(self._like_position, self._draws)) or [self.position.data]
                 self._fitted = finish(
-                    self._data, self.prior, self.inference, positions, self.progress
+                    self._data, self.prior, self.inference, draws, settings, self.progress
                 )
         return self.fitted
+
+    def _like_position(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.position) if tensor.is_floating_point() else tensor.to(self.device)
 
     @contextmanager
     def _seeded(self, number: int) -> Iterator[None]:

@@ -68,7 +68,8 @@ def test_a_holdout_is_reported_and_a_later_run_keeps_the_earlier_choices(capsys)
     logged = EventAccumulator("first/tensorboard").Reload().Scalars("holdout/log_loss")
     assert [event.value for event in logged] == pytest.approx(curve["log_loss"].tolist())
     assert len(json.loads(Path("first/metrics.json").read_text())["holdout"]) == 5
-    assert command("train init=first data.path=rows.csv trainer.max_steps=2 out=second") == 0
+    assert command("adapt run=first data.path=rows.csv out=adapted") == 0
+    assert command("train init=adapted data.path=rows.csv trainer.max_steps=2 out=second") == 0
     later = ldr.load("second")
     assert (len(later.tasks), later.inference.posterior, later.heads.draws) == (8, "laplace", 4)
     assert command("train init=absent data.path=rows.csv") == 2

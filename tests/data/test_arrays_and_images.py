@@ -124,3 +124,15 @@ def test_a_corrupt_image_is_named(kept):
     Path("set/a/2.png").write_bytes(Path("set/a/2.png").read_bytes()[:kept])
     with pytest.raises(ldr.LDRError, match=r"Cannot read the image set.a.2\.png"):
         read_table("set")
+
+
+def test_a_stray_image_or_folder_never_turns_test_images_into_training_ones():
+    for name in ("train/a/1", "train/b/1", "test/a/1", "preview"):
+        save(f"set/{name}.png", np.zeros((4, 4), np.uint8))
+    assert prepare(read_table("set"), Roles()).task_ids == ["a", "b"]
+    save("set/dev/a/1.png", np.zeros((4, 4), np.uint8))
+    with pytest.raises(ldr.LDRError, match="'dev' beside its splits"):
+        read_table("set")
+    for name in ("train/1", "car/1"):
+        save(f"vehicles/{name}.png", np.zeros((4, 4), np.uint8))
+    assert prepare(read_table("vehicles"), Roles()).task_ids == ["car", "train"]

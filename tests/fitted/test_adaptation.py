@@ -100,7 +100,12 @@ def test_the_same_rows_are_noticed_in_any_order_and_after_saving(model, caplog):
         assert again.report["status"].tolist() == ["unchanged"]
         assert again.predict(rows).equals(twice.predict(rows)) and again.tasks.equals(twice.tasks)
     assert caplog.text.count("submitted before") == 4
-    assert "count twice" in model.adapt(first).adapt(NEW.iloc[:40]).report["warning"].item()
+
+
+def test_a_file_that_grows_counts_each_row_once(model):
+    grown = model.adapt(NEW.iloc[:20]).adapt(NEW.iloc[:30]).adapt(NEW.iloc[:40])
+    assert "count those once" in grown.report["warning"].item()
+    assert difference(grown, model.adapt(NEW.iloc[:40]), NEW) == 0
 
 
 @pytest.mark.parametrize("numeric", [False, True])

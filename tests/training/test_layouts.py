@@ -128,6 +128,8 @@ def test_n_way_classification_picks_the_most_probable_head(classes):
     model, truth = ldr.load("run"), test["digit"].astype(str)
     chances, answers = model.predict_tasks(test["x"]), model.predict(test["x"])
     assert answers["task"].tolist() == chances.idxmax(axis=1).tolist()
+    np.testing.assert_allclose(answers["prediction"], chances.max(axis=1))
+    assert answers["prediction"].between(answers["lower"], answers["upper"]).all()
     overall = evaluate(model, read_table(test)).overall
     assert overall["accuracy"] == (answers["task"] == truth).mean() > 0.9
     assert overall["log_loss"] == pytest.approx(log_loss(truth, chances.sort_index(axis=1)))
@@ -177,3 +179,12 @@ def test_a_saved_head_has_all_its_own_rows_against_others(most, monkeypatch):
     own = (batch.inputs[batch.index, 0] == batch.tasks[:, None]) * batch.mask
     assert torch.equal(own, batch.labels) and batch.labels.sum(1).tolist() == [200] * 3
     assert batch.mask.sum() == (1800 if most > 1 else 600 + 2 * 128)
+
+
+def test_a_file_of_one_class_does_not_take_over_the_others(classes):
+    test = digits(600 + np.flatnonzero(DIGITS.target[600:900] < 7))
+    threes, nines = (np.flatnonzero(DIGITS.target == digit) for digit in (3, 9))
+    classes.save("run")
+    adapted = ldr.load("run").adapt(digits(nines[:50])).adapt(digits(threes[:60]), "replace")
+    assert (adapted.predict(test["x"])["task"].astype(int) == test["digit"]).mean() > 0.85
+    assert (adapted.predict(DIGITS.images[nines[50:]])["task"] == "9").mean() > 0.4

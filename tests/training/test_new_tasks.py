@@ -107,7 +107,7 @@ def test_absent_tasks_are_remembered_and_present_ones_do_not_count_twice(earlier
     misleading = FRAME[LATER].iloc[:48]
     misleading = misleading.assign(x2=np.random.default_rng(0).normal(size=48))
     later = fit(misleading, data={"init": earlier}, hyperposterior="point").fitted
-    assert "24 tasks of the earlier run have no training rows" in caplog.text
+    assert "24 tasks of the earlier run have fewer training rows" in caplog.text
     alone = fit(misleading, hyperposterior="point").fitted
     old = FRAME[~LATER]
     assert log_loss(later, old) < log_loss(earlier, old.assign(task="new")) + 0.03
@@ -118,3 +118,23 @@ def test_absent_tasks_are_remembered_and_present_ones_do_not_count_twice(earlier
         whole.fitted.memory()["rows"] == 24 * 18 + 36
         and not whole._learner.recalled.information.any()
     )
+
+
+def test_adapted_rows_and_a_few_new_ones_do_not_erase_the_memory(earlier, caplog):
+    rows = pd.concat([FRAME[LATER], FRAME.iloc[:2]])
+    later = fit(rows, steps=1, data={"init": earlier.adapt(FRAME[LATER])}).fitted
+    assert later.memory()["rows"] == 30 * 18 and "24 tasks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ignore": ["x1"]}, "data.ignore differs"),
+        ({"positive": 0}, "data.positive differs"),
+        ({"holdout_tasks": ["t0", "t29"]}, "'t0', which init has seen"),
+        ({"holdout_tasks": 7}, "there are 6"),
+    ],
+)
+def test_what_a_later_run_cannot_follow_is_refused(earlier, settings, message):
+    with pytest.raises(ldr.LDRError, match=message):
+        ldr.TaskDataModule(FRAME, init=earlier, **settings)
