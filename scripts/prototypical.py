@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--split", default="test")
     parser.add_argument("--ways", type=int, default=64)
     parser.add_argument("--queries", type=int, default=1)
-    parser.add_argument("--rate", type=float, default=0.003)
+    parser.add_argument("--rate", type=float, default=0.01)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     images, classes = characters(arguments.data, "train")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["model", "inference", "data", "fitted", "evaluation", "training", "cli"]
+LAYERS = ["model", "inference", "data", "fitted", "evaluation", "theory", "training", "cli"]
 LOWEST_USER = {"pandas": "data", "lightning": "training", "hydra": "cli", "omegaconf": "cli"}
 
 

@@ -19,6 +19,8 @@ Learn what many small related data sets share, and predict for each with calibra
   ldr predict run=RUN data.path=FILE out=OUT.csv
   ldr evaluate run=RUN data.path=FILE out=DIR
   ldr adapt run=RUN data.path=FILE out=NEW_RUN    add or update tasks, with no retraining
+  ldr bounds family=coin                          information, and its bounds
+  ldr curves experiment=ldr_network               risk against tasks and rows
 
 `ldr COMMAND --help` lists a command's settings."""
 

@@ -10,7 +10,7 @@ def key(default: Any, about: str, *, verbatim: bool = False) -> Any:
     """A `verbatim` key holds paths or column names, and bypasses Hydra's override grammar."""
     metadata = {"about": about, "verbatim": verbatim}
     if isinstance(default, list):
-        return field(default_factory=list, metadata=metadata)
+        return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
@@ -182,11 +182,54 @@ class Adapt(UsesRun):
     data: LabelledRows = field(default_factory=LabelledRows)
 
 
+@dataclass
+class Study:
+    out: str | None = key(None, "a folder for the results; by default under runs/", verbatim=True)
+    overwrite: bool = key(False, "replace results that are already in `out`")
+    seed: int = key(0, "fixes every random number")
+    repeats: int | None = key(None, "true rules or environments to average over")
+
+
+@dataclass
+class Bounds(Study):
+    """Measure the information in n examples, Opper and Haussler's bounds on it, and the dimension.
+
+    ldr bounds family=coin n=[10,100,1000] out=DIR
+    """
+
+    family: str = key(
+        "coin", "coin, threshold, gaussian, perceptron, logistic or ldr", verbatim=True
+    )
+    n: list[int] = key([10, 100, 1000], "numbers of examples; by default [10,100,1000]")
+    size: int | None = key(None, "the dimension of the inputs, or of the Gaussian")
+    particles: int = key(256, "candidate rules that follow each posterior")
+
+
+@dataclass
+class Curves(Study):
+    """Measure how risk falls with tasks and examples, beside what Baxter's theorems predict.
+
+    ldr curves experiment=ldr_network out=DIR
+    ldr curves experiment=gaussian_mean n=[1,4] m=[100,1000,10000]
+    """
+
+    experiment: str = key("ldr_network", "task_prior, gaussian_mean or ldr_network", verbatim=True)
+    n: list[int] | None = key(None, "[1,4,16]: numbers of tasks")
+    m: list[int] | None = key(None, "[10,100]: numbers of examples in each task")
+    fit_from: int | None = key(None, "where slopes begin; by default a hundredth of the end")
+    size: int | None = key(None, "b, for task_prior and gaussian_mean")
+    network: list[int] | None = key(None, "[4,3,2]: ldr_network's inputs, hidden units, features")
+    risk: float | None = key(None, "the risk for which ldr_network finds the rows needed")
+    preset: str | None = key(None, "long: ldr_network to larger m, with more restarts")
+
+
 COMMANDS: dict[str, type] = {
     "train": Train,
     "predict": Predict,
     "evaluate": Evaluate,
     "adapt": Adapt,
+    "bounds": Bounds,
+    "curves": Curves,
 }
 
 # The schema behind each file of configs/<group>/, and what it is for. The default comes first.

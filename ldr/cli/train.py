@@ -30,7 +30,7 @@ from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 _SOURCES = {"teacher": "the teacher environment", "digits": "scikit-learn's digits"}
-_IN_SAMPLE_PAIRS = 1 << 20
+_IN_SAMPLE_INPUTS, _IN_SAMPLE_PAIRS = 1 << 25, 1 << 20
 _VALIDATIONS = 10
 
 
@@ -177,11 +177,13 @@ def _scores(
     """Test scores, then validation scores; or, lacking both, in-sample ones."""
     splits = data.corpus.splits
     held_out = [name for name in ("test", "val") if name in splits]
-    if not held_out and model.schema.roles.layout == "classes":
-        # Every row would meet every class, and thousands of classes take longer than training.
+    if not held_out:
         ((name, rows),) = splits.items()
-        rank = np.random.default_rng(0).permutation(len(rows))
-        splits = {name: rows.where(rank <= _IN_SAMPLE_PAIRS // len(model.tasks))}
+        # A sample, where coding the rows again or setting each against every class is costly.
+        most = _IN_SAMPLE_INPUTS // max(len(model.schema.owners), 1)
+        if model.schema.roles.layout == "classes":
+            most = min(most, _IN_SAMPLE_PAIRS // len(model.tasks))
+        splits = {name: rows.where(np.random.default_rng(0).permutation(len(rows)) <= most)}
     return [
         score(model, splits[name], name, not held_out, bar("Scoring")).overall
         for name in held_out or splits

@@ -1,0 +1,3 @@
+defaults:
+  - bounds_schema
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - curves_schema
+  - _self_

@@ -1,0 +1,63 @@
+"""What the estimators need to know about a model."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from jaxtyping import Float
+from torch import Generator, Tensor
+
+from ldr.errors import LDRError
+
+
+class Family(ABC):
+    """A prior over rules theta, and for each rule a distribution of labels y given inputs x.
+
+    Only `sample_prior` and `log_likelihood` are required. R runs over repeats, P over the
+    candidate rules of one repeat, and n over its examples.
+    """
+
+    binary = True
+    """Whether labels are 0 or 1. If not, define `sample_labels`."""
+    deterministic = False
+    """Whether a binary label follows from its input and the rule, with no noise."""
+    dimension: float | None = None
+    """The d that theory predicts in I ~ d log n, if it is known."""
+    repeats = 400
+    """How many true rules are drawn, unless a caller says."""
+
+    @abstractmethod
+    def sample_prior(self, count: int, generator: Generator) -> Float[Tensor, "count N"]: ...
+
+    @abstractmethod
+    def log_likelihood(
+        self, theta: Float[Tensor, "R P N"], x: Float[Tensor, "R n D"], y: Tensor
+    ) -> Float[Tensor, "R P n"]:
+        """log p(y | x, theta), where y is [R, n] or [R, n, ...]. It may be minus infinity."""
+
+    def sample_inputs(self, repeats: int, n: int, generator: Generator) -> Float[Tensor, "R n D"]:
+        """By default there are none."""
+        return torch.zeros(repeats, n, 0)
+
+    def sample_labels(
+        self, theta: Float[Tensor, "R N"], x: Float[Tensor, "R n D"], generator: Generator
+    ) -> Tensor:
+        if not self.binary:
+            raise LDRError(f"{type(self).__name__} is not binary, so it needs sample_labels.")
+        ones = x.new_ones(x.shape[:2])
+        chance = self.log_likelihood(theta.unsqueeze(1), x, ones).squeeze(1).exp()
+        return (torch.rand(ones.shape, generator=generator) < chance).to(x.dtype)
+
+    def log_prior(self, theta: Float[Tensor, "R P N"]) -> Float[Tensor, "R P"] | None:
+        """Up to a constant. With it, candidates follow the posterior, and n can be large."""
+        return None
+
+    def exact_hellinger(
+        self, truth: Float[Tensor, "R 1 N"], theta: Float[Tensor, "R P N"]
+    ) -> Float[Tensor, "R P"] | None:
+        """A closed form makes the bounds faster. Without one it is estimated on sampled inputs."""
+        return None
+
+    def exact_kl(
+        self, truth: Float[Tensor, "R 1 N"], theta: Float[Tensor, "R P N"]
+    ) -> Float[Tensor, "R P"] | None:
+        return None
