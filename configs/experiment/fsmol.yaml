@@ -12,4 +12,4 @@ data:
   batch_rows: 1024
   task_rows: 128
 trainer:
-  max_steps: 2000
+  max_steps: 1500

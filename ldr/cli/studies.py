@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from torch.utils.tensorboard import SummaryWriter
 
 from ldr.cli import folders, terminal
@@ -50,7 +51,7 @@ def conduct(
         for name, figure in draw(tables).items():
             with replacing(out / f"{name}.png") as draft:
                 figure.savefig(draft, format="png", dpi=130)
-            writer.add_figure(name, figure, close=False)
+            writer.add_image(name, imread(out / f"{name}.png"), dataformats="HWC")
     terminal.item("Wrote", f"{', '.join(f'{name}.csv' for name in tables)} and figures in {out}")
     terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
 

@@ -55,11 +55,17 @@ class Probe(NamedTuple):
         excess = torch.expm1((other[0] - self.truth[0]) / 2)
         return _steadier(excess.square() / 2, -excess, _NEAR_HELLINGER)
 
-    def kl(self, other: Float[Tensor, "labels R P n"]) -> Float[Tensor, "R P n"]:
+    def kl(
+        self, other: Float[Tensor, "labels R P n"], pooled: bool = False
+    ) -> Float[Tensor, "R P n"]:
+        """`pooled` is for a few inputs in each of many repeats, too few to judge one by."""
         ratio = self.truth - other
         if self.family.binary:
             return torch.where(self.truth > -math.inf, self.truth.exp() * ratio, 0).sum(0)
-        return _steadier(torch.expm1(-ratio[0]) + ratio[0], ratio[0], _NEAR_KL)
+        near = torch.expm1(-ratio[0]) + ratio[0]
+        if pooled:
+            return near if ratio.mean() < _NEAR_KL / 10 else ratio[0]
+        return _steadier(near, ratio[0], _NEAR_KL)
 
 
 def hellinger(

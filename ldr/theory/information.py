@@ -64,7 +64,7 @@ def entropic_error(
     for population in _posteriors(family, truth, range(count), particles, generator):
         probe = Probe.draw(family, truth, _TEST_POINTS, generator)
         weighted = probe.under(population.theta) + population.weights().log().unsqueeze(-1)
-        errors.append(probe.kl(weighted.logsumexp(2, keepdim=True)).mean((1, 2)))
+        errors.append(probe.kl(weighted.logsumexp(2, keepdim=True), pooled=True).mean((1, 2)))
         failures.append(population.log_mean()[1])
     return Estimate.of(torch.stack(errors, 1), failures, "The entropic error")
 
@@ -113,9 +113,8 @@ def _posteriors(
 
     for count in counts:
         while seen < count:
-            population.refresh(fit(slice(seen)), seen)
             end = min(seen + math.ceil(_GROWTH * seen or 1), count)
-            population.potential += population.evaluate(fit(slice(seen, end)), end - seen)
+            population.absorb(fit(slice(seen)), fit(slice(seen, end)), end)
             seen = end
             if progress:
                 progress(seen, counts[-1])

@@ -19,21 +19,23 @@ Potential = Callable[[Tensor, slice], Tensor]
 
 _CHUNK_NUMBERS = 1 << 18
 _LARGEST_SHARE = 0.04
+_UNEVEN, _SMALLEST_PART = 1.7, 1e-6
 _ACCEPTANCE = 0.3
 
 
 class Population:
     """Weighted candidates for each repeat.
 
-    The `truth` that made the data is an exact draw from the posterior. If it is given, it rides
-    along as candidate zero: it keeps the average finite when no other rule fits, and the weight
-    that it takes shows when the others have fallen behind. It has no offspring while any survive.
+    The `truth` that made the data, if it is given, rides along as candidate zero. Usually it has
+    no weight. But one noiseless example can rule out all the others, so there it counts as the
+    exact posterior draw that it is. It has offspring only if no other survives.
     """
 
     def __init__(
         self, family: Family, repeats: int, size: int, generator: Generator, truth: Tensor | None
     ) -> None:
         self.family, self.generator, self._first = family, generator, int(truth is not None)
+        self._counted = truth is not None and family.deterministic
         self.theta = family.sample_prior(repeats * size, generator).view(repeats, size, -1)
         if truth is not None:
             self.theta = torch.cat([truth.unsqueeze(1), self.theta], dim=1)
@@ -50,24 +52,51 @@ class Population:
         return torch.cat([potential(theta[some], some) for some in parts])
 
     def weights(self, tilt: Tensor | float = 0.0) -> Float[Tensor, "R P"]:
-        return (self.potential - self._settled + tilt).softmax(-1)
+        return self._log_weights(tilt).softmax(-1)
 
     def log_mean(self, tilt: Tensor | float = 0.0) -> tuple[Float[Tensor, " R"], bool]:
         """log E exp(potential + tilt) under the prior, and whether the samples have run out."""
-        logs, weights = (self.potential - self._settled + tilt).double(), self.weights(tilt)
-        size = logs.shape[1]
+        logs, size = self._log_weights(tilt).double(), self._size
+        weights = logs.softmax(-1)
         # The log of an average is off by half its relative variance: down, or with the truth up.
         variance = weights.square().sum(-1) - 1 / size
-        latest = logs.logsumexp(-1) - math.log(size) + (0.5 - self._first) * variance
-        share = max(variance.mean(), weights[:, 0].mean() - 1 / size if self._first else 0)
+        latest = logs.logsumexp(-1) - math.log(size) + (0.5 - self._counted) * variance
+        share = max(variance.mean(), weights[:, 0].mean() - 1 / size if self._counted else 0)
         return self._log_mean + latest, self._failed or not share <= _LARGEST_SHARE
+
+    def absorb(self, old: Potential, new: Potential, cost: int) -> None:
+        """Add `new` to the potential, which is `old`: in parts, if at once would be too much."""
+        gradual = not self.family.deterministic and self.family.log_prior(self.theta) is not None
+        done = 0.0
+
+        def partial(theta: Tensor, some: slice) -> Tensor:
+            return old(theta, some) + done * new(theta, some) if done else old(theta, some)
+
+        while done < 1:
+            self.refresh(partial, cost)
+            gain, part = self.evaluate(new, cost // 16 + 1), 1 - done
+            while gradual and part > _SMALLEST_PART and self._unevenness(part * gain) > 2 * _UNEVEN:
+                part /= 2
+            self.potential, done = self.potential + part * gain, done + part
+
+    @property
+    def _size(self) -> int:
+        return self.theta.shape[1] - self._first + self._counted
+
+    def _log_weights(self, tilt: Tensor | float) -> Tensor:
+        logs = self.potential - self._settled + tilt
+        logs[:, : self._first - self._counted] = -math.inf
+        return logs
+
+    def _unevenness(self, tilt: Tensor | float = 0.0) -> float:
+        """The number of candidates over their effective number."""
+        return float(self.weights(tilt).square().sum(-1).mean()) * self._size
 
     def refresh(self, potential: Potential, cost: int) -> None:
         """If the weights have become uneven, resample, and take Metropolis steps on `potential`."""
-        weights, first = self.weights(), self._first
-        uneven = weights.square().sum(-1).mean() * weights.shape[1] > 1.7
-        if not uneven or not weights.isfinite().all() or self.family.log_prior(self.theta) is None:
+        if not self._unevenness() > _UNEVEN or self.family.log_prior(self.theta) is None:
             return
+        weights, first = self.weights(), self._first
         self._log_mean, self._failed = self.log_mean()
         weights[:, :first] = 1e-30
         chosen = torch.multinomial(
