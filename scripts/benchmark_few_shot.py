@@ -21,8 +21,6 @@ import ldr
 Classifier = Callable[[NDArray, NDArray, NDArray], NDArray]
 """From examples, their classes and queries to the queries' classes."""
 
-EPISODES, QUERIES = 500, 5
-
 
 def report(title: str, values: object, scale: float = 1.0, digits: int = 3) -> None:
     series = scale * pd.Series(values)
@@ -59,26 +57,35 @@ def fsmol(model: ldr.FittedModel, path: str, split: str, sizes: list[int], seeds
         report(f"delta-AUPRC at {size} rows", pd.DataFrame(gains).groupby(0)[1].mean())
 
 
-def episodes(classes: NDArray, ways: int, shots: int) -> Iterator[tuple[NDArray, NDArray]]:
+def episodes(
+    classes: NDArray, ways: int, shots: int, count: int, queries: int
+) -> Iterator[tuple[NDArray, NDArray]]:
     """The same ones for every method."""
     members = list(pd.Series(classes).groupby(classes).indices.values())
     rng = np.random.default_rng([ways, shots])
-    for _ in range(EPISODES):
+    for _ in range(count):
         chosen = rng.choice(len(members), ways, replace=False)
-        rows = np.array([rng.choice(members[i], shots + QUERIES, replace=False) for i in chosen])
+        rows = np.array([rng.choice(members[i], shots + queries, replace=False) for i in chosen])
         yield rows[:, :shots].ravel(), rows[:, shots:].ravel()
 
 
-def n_way(classify: Classifier, inputs: NDArray, classes: NDArray, ways: list[int]) -> None:
-    for count in ways:
+def n_way(
+    classify: Classifier,
+    inputs: NDArray,
+    classes: NDArray,
+    all_ways: list[int],
+    count: int = 500,
+    queries: int = 5,
+) -> None:
+    for ways in all_ways:
         for shots in (1, 5):
             accuracies = [
                 np.mean(
                     classify(inputs[support], classes[support], inputs[query]) == classes[query]
                 )
-                for support, query in episodes(classes, count, shots)
+                for support, query in episodes(classes, ways, shots, count, queries)
             ]
-            report(f"{count}-way {shots}-shot, %", accuracies, 100, 1)
+            report(f"{ways}-way {shots}-shot, %", accuracies, 100, 1)
 
 
 def adapting(model: ldr.FittedModel) -> Classifier:
@@ -115,7 +122,9 @@ def main() -> None:
             inputs, people = file[model.schema.features[0].name], file[model.schema.roles.classes]
         people = people.astype(str)
         unseen = ~np.isin(people, model.tasks.index)
-        n_way(adapting(model), inputs[unseen], people[unseen], [len(set(people[unseen]))])
+        sizes = np.unique(people[unseen], return_counts=True)[1]
+        queries = min(sizes.min() - 5, 100)
+        n_way(adapting(model), inputs[unseen], people[unseen], [len(sizes)], 40, queries)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def install(job: str) -> None:
     print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
     if not any(ENVIRONMENT.glob("installed-*")):
         venv.create(ENVIRONMENT, with_pip=True)
-    run("pip", "install", "--quiet", TORCH, "--editable", "." if job == "demo" else f".[{job}]")
+    # Compiling every installed file takes longer than compiling those that get imported.
+    target = "." if job == "demo" else f".[{job}]"
+    run("pip", "install", "--quiet", "--no-compile", TORCH, "--editable", target)
     stamp.write_bytes(wanted)
 
 

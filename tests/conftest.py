@@ -3,11 +3,16 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from jaxtyping import install_import_hook
+from jaxtyping import config, install_import_hook
 
 # Hold the shapes in signatures to their word. A bare GPU machine may lack the checker.
 if find_spec("beartype"):
     install_import_hook(["ldr.model", "ldr.inference"], "beartype.beartype")
+
+config.update("jaxtyping_disable", True)
+SHAPES_CHECKED = {
+    f"test_{name}.py" for name in ("network", "prior", "backbone", "solvers", "step", "predictive")
+}
 
 # Test files run side by side, and their tensors are small.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -15,6 +20,11 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_seed(tmp_path, monkeypatch):
+def _own_folder_and_seed(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    # The checks double a small step's time, so they are off where whole models are trained.
+    checked = request.path.name in SHAPES_CHECKED
+    config.update("jaxtyping_disable", not checked)
+    yield
+    config.update("jaxtyping_disable", True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ldr
+from ldr.data.digits import digits
 from ldr.inference.dynamics import State
 from ldr.inference.step import log_posterior, step
 from tests.support import fit, log_loss, small_learner, table
@@ -40,3 +41,11 @@ def test_a_model_trained_on_the_gpu_predicts_on_the_cpu(precision):
     model.save("run")
     pd.testing.assert_frame_equal(ldr.load("run").predict(frame), model.predict(frame))
     assert log_loss(model, frame) < 0.55
+
+
+def test_a_backbone_trains_on_the_gpu_and_adapts_on_the_cpu():
+    data, settings = digits(), {"accelerator": "cuda", "devices": 1}
+    known = {name: values[data["digit"] < 9] for name, values in data.items()}
+    sizes = {"hidden": 16, "features": 12}
+    model = fit(known, data={"classes": "digit"}, using=settings, **sizes).fitted.adapt(data)
+    assert (model.predict(data)["task"].astype(int) == data["digit"]).mean() > 0.8

@@ -22,6 +22,8 @@ def test_a_page(page, monkeypatch):
 
     monkeypatch.setattr(defaults, "steps", lambda *_: 3)
     table().to_csv("tasks.csv", index=False)
+    table(seed=1).to_csv("new_rows.csv", index=False)
+    table(tasks=14).to_csv("all_rows.csv", index=False)
     names = {"task": "hospital", "label": "died", "x2": "age (years)"}
     table().rename(columns=names).assign(ward=3, notes="").to_csv("patients.csv", index=False)
     scope = {}

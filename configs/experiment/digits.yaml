@@ -3,9 +3,10 @@
 defaults:
   - override /data: digits
   - override /model: conv
-  - override /hyperposterior: point
 
 data:
   holdout_tasks: ["7", "8", "9"]
+hyperposterior:
+  draws: 8
 trainer:
-  max_steps: 150
+  max_steps: 400

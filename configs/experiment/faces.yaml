@@ -3,7 +3,6 @@
 defaults:
   - override /data: table
   - override /model: conv
-  - override /hyperposterior: point
 
 data:
   path: data/faces.npz
@@ -11,5 +10,7 @@ data:
   features: [images]
   image_size: 28
   holdout_tasks: ["31", "32", "33", "34", "35", "36", "37", "38", "39", "40"]
+hyperposterior:
+  draws: 8
 trainer:
-  max_steps: 300
+  max_steps: 400

@@ -3,12 +3,13 @@
 defaults:
   - override /data: table
   - override /model: conv
-  - override /hyperposterior: point
 
 data:
   path: data/speech.npz
   classes: speaker
   features: [features]
-  holdout_tasks: 3
+  holdout_tasks: [nicolas, theo, yweweler]
+hyperposterior:
+  draws: 8
 trainer:
-  max_steps: 300
+  max_steps: 400

@@ -3,11 +3,14 @@
 defaults:
   - override /data: table
   - override /model: mlp
-  - override /hyperposterior: point
 
 data:
   path: data/tox21.parquet
   labels: ["NR-*", "SR-*"]
   features: ["fp*"]
 model:
+  hidden: 128
+  features: 32
   direct_inputs: 0
+trainer:
+  max_steps: 800

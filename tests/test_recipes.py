@@ -1,0 +1,87 @@
+"""Each recipe, from a tiny made-up copy of its data as the authors lay it out."""
+
+import gzip
+import json
+import runpy
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from ldr.cli import main
+from tests.support import ROOT
+
+RNG = np.random.default_rng(0)
+# The last breaks RDKit's rules of valence.
+SMILES = [*(f"C1{'C' * size}C1{end}" for size in range(1, 11) for end in "ON"), "C[AlH3](C)(C)C"]
+
+
+def picture(name, shape):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(RNG.integers(256, size=shape, dtype=np.uint8)).save(name)
+
+
+def fsmol():
+    pytest.importorskip("rdkit")
+    for number, split in enumerate(["train", "train", "valid", "test"]):
+        Path("raw", split).mkdir(parents=True, exist_ok=True)
+        rows = [{"SMILES": s, "Property": f"{float(s[-1] == 'O')}"} for s in SMILES]
+        with gzip.open(f"raw/{split}/CHEMBL{number}.jsonl.gz", "wt") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    return {"split": "train", "tasks": 2, "rows": 42}, 2
+
+
+def tox21():
+    pytest.importorskip("rdkit")
+    labels = {"NR-AR": np.arange(21) % 2, "SR-p53": [0, 1, None] * 7}
+    pd.DataFrame(labels | {"mol_id": range(21), "smiles": SMILES}).to_csv("raw", index=False)
+    return {"split": "test", "tasks": 2}, 0
+
+
+def omniglot():
+    for name in ("Latin/character01", "Gurmukhi/character42", "Hebrew/character01"):
+        for drawer in range(4):
+            picture(f"raw/images_background/{name}/{drawer}.png", (105, 105))
+    return {"tasks": 4, "rows": 16}, 2
+
+
+def faces():
+    for person in (1, 2, *range(31, 41)):
+        for shot in (1, 2):
+            picture(f"raw/s{person}/{shot}.pgm", (112, 92))
+    return {"tasks": 2, "rows": 4}, 10
+
+
+def speech():
+    Path("raw").mkdir()
+    for speaker in ("george", "lucas", "nicolas", "theo", "yweweler"):
+        for take in (0, 1):
+            with wave.open(f"raw/7_{speaker}_{take}.wav", "wb") as file:
+                file.setparams((1, 2, 8000, 0, "NONE", ""))
+                file.writeframes(RNG.integers(-999, 999, 500 + 3000 * take, np.int16).tobytes())
+    return {"tasks": 2, "rows": 4}, 3
+
+
+@pytest.mark.parametrize("make", [fsmol, tox21, omniglot, faces, speech])
+def test_a_recipe_trains_on_what_the_script_prepares(make, monkeypatch):
+    expected, held_out = make()
+    monkeypatch.setattr(sys, "argv", ["", make.__name__, "raw"])
+    runpy.run_path(str(ROOT / "scripts/prepare_data.py"), run_name="__main__")
+    small = ["trainer.max_steps=2", "model.hidden=4", "model.features=4", "trainer.threads=1"]
+    assert main(["train", f"experiment={make.__name__}", *small, "out=run"]) == 0
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert {key: metrics[key] for key in expected} == expected
+    assert metrics.get("holdout", [{"tasks": 0}])[0]["tasks"] == held_out
+
+
+def test_a_tone_lands_in_its_mel_band():
+    with wave.open("tone.wav", "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes((9999 * np.sin(np.pi * np.arange(4000) / 4)).astype("<i2").tobytes())
+    bands = runpy.run_path(str(ROOT / "scripts/prepare_data.py"))["log_mel"](Path("tone.wav"))
+    # 1000 Hz is 1000 mel, and 25 equal steps end at 2146 mel.
+    assert bands.shape == (24, 12) and set(bands.argmax(0)) == {round(25 * 1000 / 2146) - 1}
