@@ -32,5 +32,5 @@ def run(config: Curves) -> None:
         config,
         lambda progress: experiment(**settings, progress=progress),
         figures.task_prior if experiment is task_prior else figures.learners,
-        shown=("slopes", "rows"),
+        shown=("slopes", "rows", "ranks"),
     )

@@ -1,6 +1,8 @@
 """What `ldr bounds` and `ldr curves` share: a folder of tables, figures and TensorBoard events."""
 
+import logging
 import os
+import re
 import shlex
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,11 +21,12 @@ from ldr.errors import LDRError
 from ldr.files import remove, replacing, write_text
 from ldr.theory.estimate import Progress
 
+log = logging.getLogger(__name__)
+
 Tables = Mapping[str, pd.DataFrame]
 
-_TABLES = ("results", "slopes", "j", "entropic", "dimension", "distances", "rows", "spectrum")
-_FIGURES = (*_TABLES[2:], "bounds", "task_prior", "risk", "instantaneous")
-_OUTPUTS = (*(f"{n}.csv" for n in _TABLES), *(f"{n}.png" for n in _FIGURES), folders.EVENTS)
+_MARK = "# Beside: "
+"""Begins a study's config.yaml and lists its files, so that only those are ever replaced."""
 _SCALARS = ("lower", "information", "upper", "instantaneous", "cumulative")
 
 
@@ -35,20 +38,27 @@ def conduct(
     shown: tuple[str, ...],
 ) -> None:
     out = folders.output_path(config.out, command)
-    _check_free(out, config.overwrite)
+    _replaceable(out, config.overwrite, ["results.csv"])
     with terminal.progress_bars() as bar:
         tables = measure(bar("Measuring"))
     for name in filter(tables.__contains__, shown):
         terminal.say(tables[name].to_string(index=False, float_format="{:.4g}".format) + "\n")
-    for name in _OUTPUTS:  # or an earlier study's would pass for this one's
-        remove(out / name)
-    write_text(out / folders.CONFIG, to_yaml(replace(config, out=str(out))))
+    figures = draw(tables)
+    names = [*(f"{name}.csv" for name in tables), *(f"{name}.png" for name in figures)]
+    try:
+        for earlier in _replaceable(out, config.overwrite, names):
+            remove(out / earlier)
+    except LDRError as error:  # minutes of work are not to be lost either
+        out = out / folders.fresh_folder(command).name
+        log.warning(f"{error} These results go to {out}.")
+    settings = to_yaml(replace(config, out=str(out)))
+    write_text(out / folders.CONFIG, f"{_MARK}{' '.join(names)}\n{settings}")
     for name, table in tables.items():
         write_text(out / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
     with SummaryWriter(str(out / folders.EVENTS)) as writer, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Data has no positive values")  # all of it left blank
         _log_scalars(writer, tables["results"])
-        for name, figure in draw(tables).items():
+        for name, figure in figures.items():
             with replacing(out / f"{name}.png") as draft:
                 figure.savefig(draft, format="png", dpi=130)
             writer.add_image(name, imread(out / f"{name}.png"), dataformats="HWC")
@@ -56,23 +66,25 @@ def conduct(
     terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
 
 
-def _check_free(out: Path, overwrite: bool) -> None:
+def _replaceable(out: Path, overwrite: bool, names: list[str]) -> list[str]:
+    """The files of an earlier study in `out`, if these `names` may be written there."""
     if out.exists() and not out.is_dir():
         raise LDRError(f"out={out} is a file. Name a folder.")
-    if folders.holds_run(out):
-        raise LDRError(f"{out} holds a trained run. Choose another out.")
-    taken = [name for name in (folders.CONFIG, *_OUTPUTS) if (out / name).exists()]
-    if taken and not overwrite:
-        raise LDRError(
-            f"{out} already holds {', '.join(taken[:3])}. "
-            "Choose another out, or add overwrite=true to replace it."
-        )
-    if taken and not folders.begins_with(out / folders.CONFIG, "out: "):
-        raise LDRError(f"{out} has a {taken[0]} that is not a study's. Choose another out.")
+    earlier = []
+    if folders.begins_with(out / folders.CONFIG, _MARK):
+        listed = (out / folders.CONFIG).read_text(encoding="utf-8").partition("\n")[0].split()
+        earlier = [name for name in listed if re.fullmatch(r"\w+\.(csv|png)", name)]
+        earlier += [folders.CONFIG, folders.EVENTS]
+    if earlier and not overwrite:
+        raise LDRError(f"{out} already holds results. Choose another out, or add overwrite=true.")
+    for name in (folders.CONFIG, folders.EVENTS, *names):
+        if (out / name).exists() and name not in earlier:
+            raise LDRError(f"{out} has a {name} that is not a study's. Choose another out.")
     # Better to find out now than after minutes of work.
     existing = next(folder for folder in (out.resolve(), *out.resolve().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise LDRError(f"Cannot write in {existing}.")
+    return earlier
 
 
 def _log_scalars(writer: SummaryWriter, results: pd.DataFrame) -> None:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ldr.errors import LDRError
 from ldr.theory.distances import Probe
 from ldr.theory.estimate import Estimate, Progress, grid
 from ldr.theory.family import Family
 from ldr.theory.information import true_rules
 from ldr.theory.population import Population
 
-_INPUTS = 256
+_FEWEST_INPUTS = 4
 _FIRST, _RATIO = 0.02, 1.08
 
 
@@ -83,6 +84,8 @@ def local_dimension(
 
     The two balls have about `radius` and ten times that. Baxter's dimension (eq. 24) is twice d.
     """
+    if not 0 < radius <= 0.1:
+        raise LDRError(f"radius must be above 0 and at most 0.1; got {radius!r}.")
     stops, balls, failed = [0.1 / radius, 1 / radius], [], False
     for t, value, ran_out, population in _temper(
         family, "hellinger", stops, repeats, particles, seed, progress
@@ -118,15 +121,22 @@ def _temper(
     exact, probe, cost = getattr(family, f"exact_{kind}"), None, 1
     if exact(truth[:, None], truth[:, None]) is None:
         # Noiseless rules differ on only about one input in t.
-        inputs = max(_INPUTS, int(8 * stops[-1])) if family.deterministic else _INPUTS
+        inputs = max(family.probe_inputs, int(8 * stops[-1]) * family.deterministic)
         probe = Probe.draw(family, truth, inputs, generator)
         cost = probe.truth[:, 0].numel()
 
-    def distance(theta: Tensor, some: slice) -> Tensor:
+    def terms(theta: Tensor, some: slice) -> Tensor:
         if probe is None:
-            return exact(truth[some, None], theta)
+            return exact(truth[some, None], theta).unsqueeze(-1)
         own = probe.rows(some)
-        return getattr(own, kind)(own.under(theta)).mean(-1)
+        return getattr(own, kind)(own.under(theta))
+
+    def distance(theta: Tensor, some: slice) -> Tensor:
+        return terms(theta, some).mean(-1)
+
+    def telling_inputs(theta: Tensor, some: slice) -> Tensor:
+        each = terms(theta, some).double().abs()
+        return (each.sum(-1).square() / each.square().sum(-1)).nan_to_num(0)
 
     steps = _FIRST * _RATIO ** np.arange(math.log(stops[-1] / _FIRST, _RATIO))
     first, *later = np.union1d(steps, stops).tolist()
@@ -134,6 +144,10 @@ def _temper(
     population.potential = -t * population.evaluate(distance, cost)
     for done, following in enumerate([*later, None], 1):
         log_mean, failed = population.log_mean()
+        if t in stops and probe is not None and probe.x.shape[1] > 1:
+            # Rules that the inputs cannot tell from the truth would make F level off.
+            telling = population.weights() * population.evaluate(telling_inputs, cost)
+            failed = failed or bool(telling.sum(-1).mean() < _FEWEST_INPUTS)
         yield _Point(t, -log_mean, failed, population)
         if progress:
             progress(done, len(later) + 1)

@@ -4,6 +4,7 @@ The Hellinger distance is Opper and Haussler's (eq. 6), which is half of Baxter'
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from numpy.typing import ArrayLike
 from torch import Generator, Tensor
 
 from ldr.errors import LDRError, check_at_least
-from ldr.theory.estimate import Estimate
-from ldr.theory.family import Family
+from ldr.theory.estimate import Estimate, check_effort
+from ldr.theory.family import Family, check
 
 # Below these, the form of the integrand that is never negative is the less noisy one.
 _NEAR_HELLINGER, _NEAR_KL = 0.2, 1.0
@@ -64,7 +65,7 @@ class Probe(NamedTuple):
             return torch.where(self.truth > -math.inf, self.truth.exp() * ratio, 0).sum(0)
         near = torch.expm1(-ratio[0]) + ratio[0]
         if pooled:
-            return near if ratio.mean() < _NEAR_KL / 10 else ratio[0]
+            return _steadier(near.flatten(), ratio.flatten(), _NEAR_KL / 10).view_as(near)
         return _steadier(near, ratio[0], _NEAR_KL)
 
 
@@ -72,25 +73,24 @@ def hellinger(
     family: Family, theta: ArrayLike, other: ArrayLike, samples: int = 100_000, seed: int = 0
 ) -> Estimate:
     """E_x sum_y (sqrt p(y | x, theta) - sqrt p(y | x, other))^2 / 2."""
-    probe = _probe(family, theta, samples, seed)
-    return Estimate.of(probe.hellinger(probe.under(_rule(family, other)[None]))[0, 0])
+    return _distance(Probe.hellinger, family, theta, other, samples, seed)
 
 
 def kl(
     family: Family, theta: ArrayLike, other: ArrayLike, samples: int = 100_000, seed: int = 0
 ) -> Estimate:
     """E_x KL(p(. | x, theta) || p(. | x, other))."""
-    probe = _probe(family, theta, samples, seed)
-    return Estimate.of(probe.kl(probe.under(_rule(family, other)[None]))[0, 0])
+    return _distance(Probe.kl, family, theta, other, samples, seed)
 
 
 def fisher_information(
     family: Family, theta: ArrayLike, samples: int = 20_000, seed: int = 0
 ) -> Estimate:
-    """The covariance of one example's score (Baxter eq. 68), in float64."""
+    """The covariance of one example's score (Baxter eq. 68), in the dtype of the family's prior."""
     if family.deterministic:
         raise LDRError("A deterministic rule's likelihood jumps, so it has no Fisher information.")
-    probe, rule = _probe(family, theta, samples, seed), _rule(family, theta)
+    rule = _rule(family, theta)
+    probe = _probe(family, rule, samples, seed)
     scores = torch.func.jacfwd(lambda at: probe.under(at[None, None])[:, 0, 0])(rule[0])
     if family.binary:
         scores = scores * probe.truth[:, 0, 0, :, None].div(2).exp()
@@ -98,20 +98,39 @@ def fisher_information(
     return Estimate.of(torch.stack([(s.mT @ s).sum(0) / s.shape[1] for s in groups]))
 
 
+def _distance(
+    terms: Callable[[Probe, Tensor], Tensor],
+    family: Family,
+    theta: ArrayLike,
+    other: ArrayLike,
+    samples: int,
+    seed: int,
+) -> Estimate:
+    first, second = _rule(family, theta), _rule(family, other)
+    probe = _probe(family, first, samples, seed)
+    found = terms(probe, probe.under(second[None]))[0, 0]
+    unresolved = not found.any() and not torch.equal(first, second)
+    return Estimate.of(found, unresolved, "The distance")
+
+
 def _steadier(near: Tensor, plain: Tensor, limit: float) -> Tensor:
-    """The two have the same mean, but `near` has heavy tails between distant rules."""
-    close = (near.mean(-1, keepdim=True) < limit) & (plain.mean(-1, keepdim=True) < 2 * limit)
-    return torch.where(close, near, plain)
+    """`near` has heavy tails between distant rules, and another mean if their supports differ."""
+    gap = plain - near
+    agree = gap.mean(-1).abs() <= 4 * gap.std(-1) / math.sqrt(gap.shape[-1])
+    return torch.where((agree & (near.mean(-1) < limit)).unsqueeze(-1), near, plain)
 
 
-def _probe(family: Family, theta: ArrayLike, samples: int, seed: int) -> Probe:
+def _probe(family: Family, rule: Tensor, samples: int, seed: int) -> Probe:
     check_at_least("samples", samples, 2)
-    return Probe.draw(family, _rule(family, theta), samples, Generator().manual_seed(seed))
+    check_effort(None, seed)
+    check(family)
+    return Probe.draw(family, rule, samples, Generator().manual_seed(seed))
 
 
 def _rule(family: Family, theta: ArrayLike) -> Float[Tensor, "1 N"]:
-    rule = torch.as_tensor(theta, dtype=torch.float64).detach().reshape(1, -1)
-    size = family.sample_prior(1, Generator()).shape[-1]
-    if rule.shape[1] != size:
+    example = family.sample_prior(1, Generator())
+    rule = torch.as_tensor(theta, dtype=example.dtype).detach().reshape(1, -1)
+    if rule.shape != example.shape:
+        size = example.shape[1]
         raise LDRError(f"A rule of this family has {size} parameters; got {rule.shape[1]}.")
     return rule

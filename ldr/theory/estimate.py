@@ -30,8 +30,8 @@ class Estimate:
     def of(cls, samples: ArrayLike, exhausted: ArrayLike = False, what: str = "") -> "Estimate":
         if np.any(exhausted):
             log.warning(
-                f"{what} ran out of samples, and is left blank where it did. Raise `particles`; "
-                "or give the family a log_prior, without which the limit is about log(particles)."
+                f"{what} ran out of samples, and is left blank where it did. Raise `particles` or "
+                "`samples`. A family of your own may need a log_prior, or more probe_inputs."
             )
         return cls(np.where(exhausted, np.nan, np.asarray(samples, np.float64)))
 
@@ -71,4 +71,5 @@ def grid(name: str, values: int | Sequence[int], fewest: int = 1, most: int = 10
 def check_effort(repeats: int | None, seed: int, particles: int | None = None) -> None:
     check_at_least("repeats", repeats, 2)
     check_at_least("particles", particles, 2)
-    check_at_least("seed", seed, 0)
+    if not 0 <= seed < 2**63:
+        raise LDRError(f"seed must be at least 0 and below 2**63; got {seed!r}.")

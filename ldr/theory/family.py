@@ -12,7 +12,7 @@ from ldr.errors import LDRError
 class Family(ABC):
     """A prior over rules theta, and for each rule a distribution of labels y given inputs x.
 
-    Only `sample_prior` and `log_likelihood` are required. R runs over repeats, P over the
+    Binary labels need only `sample_prior` and `log_likelihood`. R runs over repeats, P over the
     candidate rules of one repeat, and n over its examples.
     """
 
@@ -24,6 +24,8 @@ class Family(ABC):
     """The d that theory predicts in I ~ d log n, if it is known."""
     repeats = 400
     """How many true rules are drawn, unless a caller says."""
+    probe_inputs = 256
+    """The inputs on which the bounds estimate a distance. A rule with sharp edges needs more."""
 
     @abstractmethod
     def sample_prior(self, count: int, generator: Generator) -> Float[Tensor, "count N"]: ...
@@ -61,3 +63,20 @@ class Family(ABC):
         self, truth: Float[Tensor, "R 1 N"], theta: Float[Tensor, "R P N"]
     ) -> Float[Tensor, "R P"] | None:
         return None
+
+
+def check(family: Family) -> None:
+    """A family that is not what its flags say would give wrong figures in silence."""
+    if not family.binary:
+        return
+    generator, name = Generator().manual_seed(0), type(family).__name__
+    theta = family.sample_prior(8, generator).unsqueeze(1)
+    x = family.sample_inputs(8, 8, generator).to(theta.dtype)
+    zero, one = (family.log_likelihood(theta, x, x.new_full((8, 8), y)).exp() for y in (0, 1))
+    if not ((zero + one - 1).abs() < 1e-3).all():
+        raise LDRError(
+            f"The probabilities of the labels 0 and 1 do not add up to one in {name}. "
+            "For other labels, set binary = False and define sample_labels."
+        )
+    if not family.deterministic and not (zero * one).any():
+        raise LDRError(f"{name} has no noise in its labels. Set deterministic = True.")

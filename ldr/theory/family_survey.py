@@ -35,12 +35,13 @@ def survey(
     repeats, fewer = repeats or family.repeats, particles // 2
 
     def part(number: int) -> Progress:
-        start, end = _SHARES[number : number + 2].tolist()
+        low, high = _SHARES[number : number + 2].tolist()
         report = progress or (lambda *_: None)
-        return lambda done, total: report(start + (end - start) * done // total, _SHARES[-1].item())
+        return lambda done, total: report(low + (high - low) * done // total, _SHARES[-1].item())
 
-    start, short = max(counts[-1] // 10, 1), min(counts[-1], _SEQUENTIAL_EXAMPLES)
-    points = sorted({*counts, start, short})
+    end, short = max(counts[-1], 10), min(counts[-1], _SEQUENTIAL_EXAMPLES)
+    start = end // 10
+    points = sorted({*counts, start, end, short})
     information = mutual_information(family, points, repeats, particles, seed, part(0)).samples
     direct = {
         count: Estimate(samples) for count, samples in zip(points, information.T, strict=True)
@@ -57,8 +58,8 @@ def survey(
         "upper_stderr": upper.stderr,
     }
 
-    rise = direct[counts[-1]].samples - direct[start].samples
-    slope = Estimate(rise / (math.log(counts[-1] / start) or math.nan))
+    rise = direct[end].samples - direct[start].samples
+    slope = Estimate(rise / math.log(end / start))
     radius = 1 / max(counts[-1], 100)
     balls = local_dimension(family, radius, max(repeats // 2, 2), fewer, seed, part(3))
     dimension = {
@@ -66,11 +67,11 @@ def survey(
         "predicted": family.dimension or math.nan,
         "measured": [slope.value, balls.value],
         "stderr": [slope.stderr, balls.stderr],
-        "range": [f"n = {start} to {counts[-1]}", f"radius near {radius:.2g} to {10 * radius:.2g}"],
+        "range": [f"n = {start} to {end}", f"radius near {radius:.2g} to {10 * radius:.2g}"],
     }
 
     # Other true rules than above, so that the two estimates of I_n are independent.
-    errors = entropic_error(family, short, repeats, particles, seed + 1)
+    errors = entropic_error(family, short, repeats, particles, seed ^ 1)
     total, t = Estimate(errors.samples.cumsum(1)), np.arange(1, short + 1)
     entropic = {
         "n": t,

@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 from ldr.errors import LDRError
 from ldr.theory.distances import Probe
 from ldr.theory.estimate import Estimate, Progress, check_effort, grid
-from ldr.theory.family import Family
+from ldr.theory.family import Family, check
 from ldr.theory.population import Population, Potential
 
 _GROWTH = 1 / 24
@@ -25,6 +25,7 @@ def true_rules(
     family: Family, repeats: int | None, seed: int, particles: int
 ) -> tuple[Tensor, Generator]:
     check_effort(repeats, seed, particles)
+    check(family)
     generator = Generator().manual_seed(seed)
     return family.sample_prior(repeats or family.repeats, generator), generator
 
@@ -102,7 +103,7 @@ def _posteriors(
     progress: Progress | None = None,
 ) -> Iterator[Population]:
     """One population, after each of these numbers of examples."""
-    x = family.sample_inputs(len(truth), max(counts[-1], 1), generator)
+    x = family.sample_inputs(len(truth), max(counts[-1], 1), generator).to(truth.dtype)
     y = family.sample_labels(truth, x, generator)
     population, seen = Population(family, len(truth), particles, generator, truth), 0
 

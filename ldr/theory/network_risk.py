@@ -4,6 +4,7 @@ Each repeat draws a teacher LDR and its tasks' heads from N(0, I), and a finite 
 inputs on which every task's examples are uniform. So risks are exact, and m can be large.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,6 +20,10 @@ from ldr.inference.predictive import Mixture, log_density
 from ldr.theory.estimate import Estimate, Progress, check_effort, grid
 from ldr.theory.network_learner import Network, Sample, Search, predict
 from ldr.theory.risks import EXAMPLES, MOST_TASKS, TASKS, Array, Counts, Curve, compare_learners
+
+log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-15
 
 
 class _Effort(NamedTuple):
@@ -48,7 +53,7 @@ def ldr_network(
     seed: int = 0,
     progress: Progress | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """The tables `results` and `slopes`; `rows`, the m that reaches `risk`; and `spectrum`.
+    """The tables `results` and `slopes`; `rows`, the m that reaches `risk`; `spectrum`; `ranks`.
 
     Args:
         network: The LDR's inputs, hidden units and features.
@@ -67,7 +72,7 @@ def ldr_network(
     )
     spectra = {}
 
-    def run(learner: str, n: int) -> Curve:
+    def run(learner: str, n: int, report: Progress) -> Curve:
         known = learner == "known_prior"
         runs = repeats or max(
             math.ceil(effort.parameters / (n * shape.a + shape.b * (not known))), 6
@@ -76,7 +81,7 @@ def ldr_network(
         spectra[learner, n] = values = teacher.spectrum(known)
         resolved = counts.values[:, None, None] * values
         effective = (resolved / (resolved + 1)).sum(-1).mean(-1) / n
-        return Curve(_risks(teacher, counts, known, effort, generator), effective)
+        return Curve(_risks(teacher, counts, known, effort, generator, report), effective)
 
     tables, curves = compare_learners(run, tasks, counts, shape.a, shape.b, progress)
     rows = [
@@ -84,8 +89,20 @@ def ldr_network(
         | _rows_needed(curves["hierarchical", n].risks, counts, risk)
         for n in tasks
     ]
-    spectrum = [_summarised(spectra["hierarchical", n]).assign(n=n) for n in tasks]
-    return tables | {"rows": pd.DataFrame(rows), "spectrum": pd.concat(spectrum, ignore_index=True)}
+    if any(math.isnan(row["measured"]) for row in rows):
+        log.warning(
+            f"Some curves do not cross risk={risk:g} on this grid. Widen m, or change risk."
+        )
+    own = {n: spectra["hierarchical", n] for n in tasks}
+    ranks = {n: (values > 2 * _ROUNDING * values[:, :1]).sum(1) for n, values in own.items()}
+    return tables | {
+        "rows": pd.DataFrame(rows),
+        "spectrum": pd.concat([_summarised(own[n]).assign(n=n) for n in tasks], ignore_index=True),
+        "ranks": pd.DataFrame(
+            {"n": n, "predicted": n * shape.a + shape.b, "lowest": r.min(), "highest": r.max()}
+            for n, r in ranks.items()
+        ),
+    }
 
 
 class Teacher(NamedTuple):
@@ -115,12 +132,19 @@ class Teacher(NamedTuple):
         return torch.cat([torch.cat([heads, cross], 2), torch.cat([cross.mT, blocks.shared], 2)], 1)
 
     def spectrum(self, known: bool) -> Array:
+        """Falling, and no lower than rounding error."""
         size = self.heads[0].numel() if known else None
-        return torch.linalg.eigvalsh(self.fisher()[:, :size, :size]).flip(-1).clamp(min=0).numpy()
+        values = torch.linalg.eigvalsh(self.fisher()[:, :size, :size]).flip(-1)
+        return values.maximum(_ROUNDING * values[:, :1]).numpy()
 
 
 def _risks(
-    teacher: Teacher, counts: Counts, known: bool, effort: _Effort, generator: Generator
+    teacher: Teacher,
+    counts: Counts,
+    known: bool,
+    effort: _Effort,
+    generator: Generator,
+    report: Progress,
 ) -> Array:
     network, logits = teacher.network, teacher.logits
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
@@ -140,6 +164,7 @@ def _risks(
             predicted = log_density(mixture, torch.full_like(logits.flatten(), label))
             risk += true.exp() * (true - predicted.view_as(true))
         risks.append(risk.mean((1, 2)))
+        report(len(risks), len(counts.values))
     return torch.stack(risks, 1).numpy()
 
 
@@ -158,6 +183,6 @@ def _rows_needed(risks: Array, counts: Counts, target: float) -> dict[str, float
 
 def _summarised(spectra: Array) -> pd.DataFrame:
     """Geometric means over the teachers."""
-    logs = Estimate(np.log10(spectra.clip(min=1e-300)))
+    logs = Estimate(np.log10(spectra))
     index = np.arange(1, spectra.shape[1] + 1)
     return pd.DataFrame({"index": index, "eigenvalue": 10**logs.value, "log10_stderr": logs.stderr})

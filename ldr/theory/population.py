@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Generator, Tensor
 
+from ldr.errors import LDRError
 from ldr.theory.family import Family
 
 Potential = Callable[[Tensor, slice], Tensor]
@@ -49,7 +50,12 @@ class Population:
         theta = self.theta if theta is None else theta
         step = _CHUNK_NUMBERS // (theta.shape[1] * cost) + 1
         parts = (slice(start, start + step) for start in range(0, len(theta), step))
-        return torch.cat([potential(theta[some], some) for some in parts])
+        values = torch.cat([potential(theta[some], some) for some in parts])
+        if values.isnan().any():
+            raise LDRError(
+                f"{type(self.family).__name__} gives NaN for a rule that its prior allows."
+            )
+        return values
 
     def weights(self, tilt: Tensor | float = 0.0) -> Float[Tensor, "R P"]:
         return self._log_weights(tilt).softmax(-1)

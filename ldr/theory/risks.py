@@ -21,9 +21,13 @@ MOST_TASKS = 1024
 
 @dataclass(frozen=True)
 class Counts:
-    """A grid of sample sizes that begins with 0 and 1, and the part of it that slopes come from."""
+    """A grid of sample sizes from 0, with the parts that were asked for and that give slopes.
+
+    It has two points a decade whatever was asked for, or the sums over it would be biased.
+    """
 
     values: NDArray[np.int64]
+    asked: NDArray[np.bool_]
     fitted: NDArray[np.bool_]
 
     @classmethod
@@ -32,8 +36,9 @@ class Counts:
         start = min(counts[-1] // 100, counts[-2]) if fit_from is None else fit_from
         if start > counts[-2]:
             raise LDRError(f"A slope needs two points, so fit_from can be at most {counts[-2]:,}.")
-        values = np.union1d([0, 1], counts)
-        return cls(values, values >= max(start, counts[0]))
+        filling = np.round(10 ** np.arange(0, np.log10(counts[-1]), 0.5)).astype(np.int64)
+        values = np.union1d([0, *filling], counts)
+        return cls(values, np.isin(values, counts), values >= max(start, counts[0]))
 
     def cumulative(self, risks: Array) -> Array:
         """The sum of risk(k) over k < m (eq. 34 and 50), with k risk(k) linear in log k."""
@@ -86,11 +91,11 @@ def tabulate(
     if curve.effective is not None:
         results["fisher"] = curve.effective / np.where(counts.values, 2 * counts.values, np.nan)
         slopes["fisher"] = curve.effective[counts.fitted].mean()
-    return pd.DataFrame(results), pd.DataFrame([slopes])
+    return pd.DataFrame(results)[counts.asked], pd.DataFrame([slopes])
 
 
 def compare_learners(
-    run: Callable[[str, int], Curve],
+    run: Callable[[str, int, Progress], Curve],
     tasks: list[int],
     counts: Counts,
     a: int,
@@ -99,11 +104,14 @@ def compare_learners(
 ) -> tuple[dict[str, pd.DataFrame], dict[tuple[str, int], Curve]]:
     """Theorem 6. Two of the learners treat each task alone, so one run serves them at every n."""
     jobs = [("known_prior", 1), ("independent", 1), *(("hierarchical", n) for n in tasks)]
-    curves = {}
-    for job in jobs:
-        curves[job] = run(*job)
+    curves: dict[tuple[str, int], Curve] = {}
+
+    def report(done: int, total: int) -> None:
         if progress:
-            progress(len(curves), len(jobs))
+            progress(100 * len(curves) + 100 * done // total, 100 * len(jobs))
+
+    for job in jobs:
+        curves[job] = run(*job, report)
     parts = [
         tabulate(curves[learner, own], counts, "m", predicted, learner=learner, n=n)
         for n in tasks
@@ -117,4 +125,5 @@ def compare_learners(
         pd.concat(each).sort_values("learner", kind="stable", ignore_index=True)
         for each in zip(*parts, strict=True)
     )
+    slopes["run_at_n"] = slopes["n"].where(slopes["learner"] == "hierarchical", 1)
     return {"results": results, "slopes": slopes}, curves

@@ -62,12 +62,13 @@ def task_prior(
     slopes.insert(1, "n", counts.values[-1])
     tasks = np.where(counts.values, counts.values, np.nan)
     entropy = head + size / 2 * math.log(2 * math.pi * math.e * _SIGMA**2)
-    results = results.assign(
+    further = dict(
         **columns(direct=direct, information=information, distance=distance),
         entropy=entropy,
         information_predicted=entropy + size / 2 * np.log(tasks) / tasks,
         distance_predicted=_SIGMA * np.sqrt(2 * size / tasks),
     )
+    results = results.join(pd.DataFrame(further)).reset_index(drop=True)
     return {"results": results, "slopes": slopes, "distances": _distances(size, seed)}
 
 

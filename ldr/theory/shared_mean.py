@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
-from scipy.special import logsumexp
+from scipy.special import log_ndtr, logsumexp, ndtri_exp
 
 from ldr.errors import check_at_least
 from ldr.theory.estimate import Progress, check_effort, grid
@@ -48,12 +48,14 @@ def gaussian_mean(
     tasks, counts = grid("n", n, most=MOST_TASKS), Counts.checked("m", m, fit_from)
     rng = np.random.default_rng(seed)
 
-    def run(learner: str, n: int) -> Curve:
+    def run(learner: str, n: int, report: Progress) -> Curve:
         known = learner == "known_prior"
         # The noise of a repeat falls with the number of parameters that it averages over.
         runs = repeats or max(2400 // (n + size * (not known)), 8)
-        batches = np.array_split(np.arange(runs), math.ceil(runs * n / 128))
-        parts = [_risks(len(batch), n, size, counts, known, rng) for batch in batches if len(batch)]
+        batches, parts = np.array_split(np.arange(runs), min(math.ceil(runs * n / 128), runs)), []
+        for batch in batches:
+            parts.append(_risks(len(batch), n, size, counts, known, rng))
+            report(len(parts), len(batches))
         return Curve(np.concatenate(parts))
 
     return compare_learners(run, tasks, counts, 1, size, progress)[0]
@@ -71,15 +73,14 @@ def _risks(repeats: int, n: int, size: int, counts: Counts, known: bool, rng: Ge
     for count in counts.values:
         if count:
             sample = _extended(sample, count, true_mu, true_sigma, rng)
-            # The posterior narrows faster than a random walk could, so there are no local moves.
-            for _ in range(_SWEEPS * (4 if count < 30 else 1)):
+            for _ in range(_SWEEPS * (2 if count < 30 else 1)):
                 sigma = _draw_sigma(sample, mu, sigma, rng)
                 mu = mu if known else _draw_mu(sample, mu, sigma, rng)
         new = true_mu + true_sigma * rng.standard_normal((_TEST_POINTS, repeats, 1, n, size))
         predictive = logsumexp(_log_density(new, mu, sigma), axis=2) - math.log(_DRAWS)
         surprise = _log_density(new, true_mu, true_sigma)[:, :, 0] - predictive
-        # The added term has mean zero, and cancels most of the noise.
-        risks.append((surprise + np.expm1(-surprise) * (count > 1)).mean((0, 2)))
+        # The added term has mean zero, and cancels most of a small risk's noise.
+        risks.append((surprise + np.expm1(-surprise) * (surprise.mean() < 0.2)).mean((0, 2)))
     return np.transpose(risks)
 
 
@@ -104,15 +105,22 @@ def _draw_sigma(sample: _Sample, mu: Array, sigma: Array, rng: Generator) -> Arr
 
 
 def _draw_mu(sample: _Sample, mu: Array, sigma: Array, rng: Generator) -> Array:
-    """Likewise."""
+    """A normal, cut off at the ball: a draw of it all if that falls inside, then one by one."""
     weights = sample.rows * sigma**-2
     precision = weights.sum(2, keepdims=True)
-    centre = (weights.swapaxes(2, 3) @ sample.mean) / precision
-    proposal = _in_ball(mu.shape, rng)
-    gain = precision * ((mu - centre) ** 2 - (proposal - centre) ** 2).sum(-1, keepdims=True) / 2
-    mu = np.where(gain > -rng.exponential(size=gain.shape), proposal, mu)
-    proposal = centre + rng.standard_normal(mu.shape) / np.sqrt(precision)
-    return np.where((proposal**2).sum(-1, keepdims=True) <= 1, proposal, mu)
+    centre, spread = (weights.swapaxes(2, 3) @ sample.mean) / precision, precision**-0.5
+    proposal = centre + spread * rng.standard_normal(mu.shape)
+    mu = np.where((proposal**2).sum(-1, keepdims=True) <= 1, proposal, mu)
+    room = 1 - (mu**2).sum(-1)
+    for own, middle in zip(np.moveaxis(mu, -1, 0), np.moveaxis(centre, -1, 0), strict=True):
+        room = room + own**2
+        # Mirrored into the lower tail, where the logarithm of the distribution function is exact.
+        reach, chance = np.sqrt(room.clip(0)), rng.random(own.shape)
+        low, high = (log_ndtr((edge - abs(middle)) / spread[..., 0]) for edge in (-reach, reach))
+        level = np.logaddexp(low + np.log1p(-chance), high + np.log(chance))
+        own[:] = np.copysign(1, middle) * (abs(middle) + spread[..., 0] * ndtri_exp(level))
+        room = room - own**2
+    return mu
 
 
 def _log_density(z: Array, mu: Array, sigma: Array) -> Array:

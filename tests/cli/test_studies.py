@@ -17,8 +17,14 @@ def test_bounds_writes_tables_figures_and_events_and_keeps_them(capsys):
     assert [e.value for e in events.Scalars("lower")] == pytest.approx(results["lower"].tolist())
     assert set(events.Tags()["images"]) == {"bounds", "j", "entropic"}
     assert main(words) == 2 and "overwrite=true" in capsys.readouterr().err
+    Path("out/rows.csv").write_text("mine")
     assert main(["curves", "experiment=task_prior", "size=2", "out=out", "overwrite=true"]) == 0
-    assert {path.stem for path in Path("out").glob("*.csv")} == {"results", "slopes", "distances"}
+    assert {path.stem for path in Path("out").glob("*.csv")} == {
+        "results",
+        "slopes",
+        "distances",
+        "rows",
+    }
 
 
 def test_curves_compares_the_three_learners():

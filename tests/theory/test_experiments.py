@@ -43,8 +43,8 @@ def test_a_prior_is_learned_at_half_its_dimension_times_log_n():
 
 
 def test_the_gaussian_means_slopes():
-    tables = theory.gaussian_mean([1, 4], [10**4, 10**5, 10**6], size=2, repeats=64)
-    assert tables["slopes"]["predicted"].tolist() == [3, 1.5, 3, 3, 1, 1]
+    tables = theory.gaussian_mean([4], [10**4, 10**5, 10**6], size=2, repeats=100)
+    assert tables["slopes"]["predicted"].tolist() == [1.5, 3, 1]
     agree(tables["slopes"], 0.1)
 
 

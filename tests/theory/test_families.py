@@ -175,3 +175,35 @@ def test_mistakes_are_named(call, message):
 
 def test_one_example_may_say_more_than_the_particles_could_hold():
     close(theory.mutual_information(theory.Gaussian(2, 0.01), 2, 60, 128), math.log1p(2e4))
+
+
+class NoisyThreshold(OwnThreshold):
+    deterministic = False
+
+    def log_likelihood(self, theta, x, y):
+        return (0.1 + 0.8 * super().log_likelihood(theta, x, y).exp()).log()
+
+
+class Uniform(OwnCoin):
+    def log_likelihood(self, theta, x, y):
+        return ((y[:, None] <= theta) / theta).log()
+
+    def sample_labels(self, theta, x, generator):
+        return theta * torch.rand(x.shape[:2], generator=generator)
+
+
+def test_a_distance_that_the_inputs_cannot_resolve_is_left_blank():
+    assert theory.upper_bound(NoisyThreshold(), [10, 3000], 8, 32).exhausted.tolist() == [
+        False,
+        True,
+    ]
+    assert theory.kl(theory.Threshold(), [0.5], [0.500001], samples=100).exhausted
+
+
+def test_a_family_must_be_what_it_says_and_supports_may_differ():
+    family = Uniform()
+    with pytest.raises(ldr.LDRError, match="binary = False"):
+        theory.mutual_information(family, 3)
+    family.binary = False
+    assert theory.kl(family, [1], [1.1]).value == pytest.approx(math.log(1.1), rel=1e-4)
+    assert theory.hellinger(family, [1], [1.1]).value == pytest.approx(1 - 1.1**-0.5, rel=1e-4)
