@@ -7,20 +7,20 @@ from pathlib import Path
 import pytest
 
 from ldr.cli import main
-from ldr.training import defaults
 from tests.support import ROOT, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The studies take minutes, and tests/cli/test_studies.py runs small ones.
+BRIEF = {"train": ["trainer.max_steps=3"], "bounds": ["--cfg"], "curves": ["--cfg"]}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, monkeypatch):
+def test_a_page(page):
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link
 
-    monkeypatch.setattr(defaults, "steps", lambda *_: 3)
     table().to_csv("tasks.csv", index=False)
     table(seed=1).to_csv("new_rows.csv", index=False)
     table(tasks=14).to_csv("all_rows.csv", index=False)
@@ -34,4 +34,5 @@ def test_a_page(page, monkeypatch):
             Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
         for line in block.replace("\\\n", "").splitlines() if language == "bash" else ():
             if line.startswith("ldr ") and "--help" not in line:
-                assert main(shlex.split(line, comments=True)[1:]) == 0, line
+                words = shlex.split(line, comments=True)[1:]
+                assert main(words + BRIEF.get(words[0], [])) == 0, line
