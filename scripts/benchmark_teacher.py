@@ -51,6 +51,10 @@ def adapt(*settings: str) -> None:
         after, trained = losses(adapted), losses(whole)
         gap = {"difference": (after - trained).mean(), "stderr": (after - trained).sem()}
         show("log loss", {"adapted": after.mean(), "trained": trained.mean(), **gap})
+        show(
+            "on all tasks",
+            {"trained": json.loads(Path(out, "whole/metrics.json").read_text())["log_loss"]},
+        )
         assert adapted.report is not None
         warned = adapted.report["warning"].ne("").mean()
         show("adapting", {"seconds a task": seconds / len(after), "share warned": warned})

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 Tables = Mapping[str, pd.DataFrame]
 
-_LEARNERS = {"independent": "tab:red", "hierarchical": "tab:blue", "known_prior": "tab:green"}
-_SHADES = ("#440154", "#3b528b", "#21918c", "#5ec962", "#e0a800", "#c85a17", "#888888")
+_LEARNERS = {"independent": "tab:red", "hierarchical": "tab:blue", "known_prior": "tab:gray"}
+_SHADES = ("#440154", "#3b528b", "#21918c", "#5ec962", "#e0a800", "#c85a17", "#e377c2")
 
 
 def bounds(tables: Tables) -> dict[str, Figure]:
@@ -84,7 +85,7 @@ def learners(tables: Tables) -> dict[str, Figure]:
     scaled, (gain,) = _figure(("examples m of each task", "2m x instantaneous risk", "log", "log"))
     shown = slopes[(slopes["learner"] == "hierarchical") | (slopes["n"] == slopes["n"].iloc[0])]
     for number, curve in enumerate(shown.to_dict("records")):
-        learner, n = curve["learner"], curve["n"]
+        learner, n, last = curve["learner"], curve["n"], number == len(shown) - 1
         rows = results[(results["learner"] == learner) & (results["n"] == n)]
         m, label, colour = rows["m"], learner.replace("_", " "), _LEARNERS[learner]
         if learner == "hierarchical":
@@ -100,17 +101,21 @@ def learners(tables: Tables) -> dict[str, Figure]:
             label,
             colour,
         )
-        _predicted(gain, m, 0 * m + curve["predicted"], "a + b/n" * (number == 0))
+        _predicted(gain, m, 0 * m + curve["predicted"], "limit" * last)
         if "fisher" in rows:
-            gain.plot(
-                m, 2 * m * rows["fisher"], ":", color=colour, label="Fisher sum" * (number == 0)
-            )
+            gain.plot(m, 2 * m * rows["fisher"], ":", color=colour, label="Fisher sum" * last)
     for learner, colour in _LEARNERS.items():
         rows = slopes[slopes["learner"] == learner]
         _band(slope, rows["n"], rows["measured"], rows["stderr"], learner.replace("_", " "), colour)
         _predicted(
             slope, rows["n"], rows["predicted"], "a + b, a + b/n, a" * (learner == "known_prior")
         )
+    for axis in (slope.xaxis, slope.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+    gain.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    scaled.set_figwidth(7)
     figures = {"risk": figure, "instantaneous": scaled}
     if "rows" in tables:
         figures |= _network(tables["rows"], tables["spectrum"])
@@ -164,6 +169,7 @@ def _line(counts: pd.Series, measured: pd.Series, slope: float) -> pd.Series:
 
 def _labelled(figures: dict[str, Figure]) -> dict[str, Figure]:
     for axes in (axes for figure in figures.values() for axes in figure.axes):
-        axes.legend(fontsize="small", frameon=False)
+        if axes.get_legend() is None:
+            axes.legend(fontsize="small", frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
     return figures
