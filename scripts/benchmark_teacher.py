@@ -44,17 +44,16 @@ def adapt(*settings: str) -> None:
         adapted = part.adapt(new)
         seconds, test = time.perf_counter() - started, new[new["split"] == "test"]
 
-        def losses(model: ldr.FittedModel) -> pd.Series:
-            chance = (1 - test["label"] - model.predict(test)["prediction"]).abs()
-            return (-np.log(chance)).groupby(test["task"]).mean()
+        def losses(model: ldr.FittedModel, scored: pd.DataFrame = test) -> pd.Series:
+            chance = (1 - scored["label"] - model.predict(scored)["prediction"]).abs()
+            return (-np.log(chance)).groupby(scored["task"]).mean()
 
         after, trained = losses(adapted), losses(whole)
         gap = {"difference": (after - trained).mean(), "stderr": (after - trained).sem()}
         show("log loss", {"adapted": after.mean(), "trained": trained.mean(), **gap})
-        show(
-            "on all tasks",
-            {"trained": json.loads(Path(out, "whole/metrics.json").read_text())["log_loss"]},
-        )
+        others = rows[rows["split"] == "test"].drop(test.index)
+        lost = losses(part, others) - losses(whole, others)
+        show("tasks that both trained on", {"difference": lost.mean(), "stderr": lost.sem()})
         assert adapted.report is not None
         warned = adapted.report["warning"].ne("").mean()
         show("adapting", {"seconds a task": seconds / len(after), "share warned": warned})

@@ -3,6 +3,7 @@
 python scripts/bootstrap.py demo [KEY=VALUE ...]
 python scripts/bootstrap.py test [PYTEST ARGUMENTS]
 python scripts/bootstrap.py lint
+python scripts/bootstrap.py install
 """
 
 import os
@@ -18,20 +19,32 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 TORCH = os.environ.get("LDR_TORCH", "torch==2.13.0")
 
 COMMANDS = {
+    "install": [],
     "demo": [["ldr", "train"]],
-    "test": [["pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]],
+    "test": [
+        [
+            "pytest",
+            "--numprocesses=auto",
+            "--maxprocesses=4",
+            "--dist=loadfile",
+            "--no-loadscope-reorder",
+        ]
+    ],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
 }
 
 
 def run(*arguments: str) -> None:
-    if status := subprocess.call([PYTHON, "-m", *arguments], cwd=ROOT):
+    # Nothing is compiled on installing, so what is compiled on import has to be kept.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if status := subprocess.call([PYTHON, "-m", *arguments], cwd=ROOT, env=variables):
         sys.exit(status)
 
 
 def install(job: str) -> None:
     """Install what a job needs, unless that was done for this pyproject.toml."""
-    stamp = ENVIRONMENT / f"installed-{job}"
+    extras = "" if job == "demo" else "[test,lint]"
+    stamp = ENVIRONMENT / f"installed-{'tools' if extras else 'demo'}"
     wanted = TORCH.encode() + (ROOT / "pyproject.toml").read_bytes()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
@@ -39,8 +52,7 @@ def install(job: str) -> None:
     if not any(ENVIRONMENT.glob("installed-*")):
         venv.create(ENVIRONMENT, with_pip=True)
     # Compiling every installed file takes longer than compiling those that get imported.
-    target = "." if job == "demo" else f".[{job}]"
-    run("pip", "install", "--quiet", "--no-compile", TORCH, "--editable", target)
+    run("pip", "install", "--quiet", "--no-compile", TORCH, "--editable", f".{extras}")
     stamp.write_bytes(wanted)
 
 

@@ -19,6 +19,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left with one at the end."""
+    slow = ("test_hard_cases.py", "test_nuts.py", "test_teacher.py", "test_packaging.py")
+    items.sort(key=lambda item: item.path.name not in slow)
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)

@@ -293,6 +293,7 @@ class LDRModule(LightningModule):
             if self.hparams["hyperposterior"] == "sampled" and not self._draws:
                 log.warning("Training stopped before its first draw, so the last weights are used.")
             settings = {name: np.asarray(self.hparams[name]).item() for name in _METHOD}
+            settings["chains"] = len(self.position)
             with torch.inference_mode(False), self._seeded(self._state.step):
                 self._build_for(self._data)
                 draws = list(map(self._like_position, self._draws)) or [self.position.data]
