@@ -23,3 +23,8 @@ def check_at_least(setting: str, value: float | None, least: float) -> None:
     """`None` passes: it asks for the default."""
     if value is not None and not least <= value < float("inf"):
         raise LDRError(f"{setting} must be at least {least:g}; got {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**63:
+        raise LDRError(f"seed must be at least 0 and below 2**63; got {seed!r}.")

@@ -19,7 +19,7 @@ from ldr.cli.compose import to_yaml
 from ldr.cli.settings import Study
 from ldr.errors import LDRError
 from ldr.files import remove, replacing, write_text
-from ldr.theory.estimate import Progress
+from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 

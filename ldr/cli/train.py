@@ -22,9 +22,9 @@ from ldr.data.teacher import Teacher
 from ldr.errors import check_at_least, check_choice
 from ldr.evaluation.scores import score
 from ldr.files import replacing, write_text
-from ldr.fitted.contents import Progress
 from ldr.fitted.model import FittedModel, load
-from ldr.training import defaults, runner
+from ldr.progress import Progress
+from ldr.training import defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -39,7 +39,7 @@ def run(config: Train) -> None:
     out = folders.output_path(config.out, "train")
     folders.check_free(out, config.overwrite, getattr(config.data, "path", None))
     check_at_least("trainer.max_steps", config.trainer.max_steps, 1)
-    check_choice("trainer.precision", config.trainer.precision, LDRModule.PRECISIONS)
+    check_choice("trainer.precision", config.trainer.precision, hardware.PRECISIONS)
     check_at_least("trainer.threads", config.trainer.threads, 1)
     accelerator = runner.resolve_accelerator("trainer.accelerator", config.trainer.accelerator)
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ldr.data.tasks import Indices, Tasks
+from ldr.inference.ranks import ALONE
 from ldr.model.batch import Batch
 
 _BUCKET_RATIO = 1.3
@@ -74,16 +75,19 @@ class BatchStream:
         self.per_pass = sum(bucket.batches for bucket in self.buckets)
         self.count = 0
         """Batches handed out so far: the only state that resuming needs."""
+        self.ranks = ALONE
+        """They take the batches in turn."""
         self._pass: tuple[int, list[tuple[Indices, int]]] = (-1, [])
 
     def __len__(self) -> int:
         """An epoch is whole passes, enough of them to hide the cost of starting one."""
-        return self.per_pass * math.ceil(_SHORTEST_EPOCH / self.per_pass)
+        passes = math.ceil(_SHORTEST_EPOCH * self.ranks.size / self.per_pass)
+        return math.ceil(passes * self.per_pass / self.ranks.size)
 
     def __iter__(self) -> Iterator[Batch]:
         for _ in range(len(self)):
             self.count += 1
-            yield self.batch(self.count - 1)
+            yield self.batch((self.count - 1) * self.ranks.size + self.ranks.rank)
 
     def batch(self, number: int) -> Batch:
         current, position = divmod(number, self.per_pass)

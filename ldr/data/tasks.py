@@ -1,13 +1,14 @@
 """Baxter's (n, m)-sample, with any m for each task, stored without padding."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ldr.model.batch import Batch
+from ldr.model.batch import Batch, send
 
 Indices = NDArray[np.int64]
 
@@ -82,55 +83,78 @@ class Tasks:
         tasks, sources = np.r_[owners, classes[task]], np.r_[rows, rows[pool[other]]]
         return Tasks.group(self.inputs, labels, tasks, len(self), sources)
 
+    def piece(self, task: int, number: int, count: int) -> "Tasks":
+        """As one task, every so-manyth example of this one: a fair sample, however it is sorted."""
+        order = self.order[self.offsets[task] + number : self.offsets[task + 1] : count]
+        return replace(self, order=order.copy(), offsets=np.array([0, len(order)]))
+
     def batch(
         self,
         tasks: Indices,
         width: int | None = None,
         weight: float = 1.0,
         rng: np.random.Generator | None = None,
-    ) -> tuple[Batch, Indices]:
+    ) -> tuple[Batch, Tensor]:
         """The batch of these tasks, and its examples' numbers, task after task.
 
         A task with more than `width` rows gives a fresh random subset, and weighs more to match.
+        The host works by the task, and leaves what is by the row to the device that holds them.
         """
         starts = self.offsets[tasks]
         lengths = self.offsets[tasks + 1] - starts
         width = width or max(int(lengths.max()), 1)
-        mask = np.arange(width) < lengths[:, None]
-        within = np.tile(np.arange(width), (len(tasks), 1))
+        kept, home = np.minimum(lengths, width), self._order.device
+        firsts, total = kept.cumsum() - kept, int(kept.sum())
+        counts, first, skipped = send(torch.tensor(np.stack([kept, firsts, starts - firsts])), home)
+        places = skipped.repeat_interleave(counts, output_size=total)
+        examples = self._order.take(places.add_(torch.arange(total, device=home)))
         if (long := lengths > width).any():
             assert rng is not None, "subsampling needs a generator"
-            within[long] = self._subsample(starts[long], lengths[long], width, rng)
-        examples = self.order[(starts[:, None] + within)[mask]]
-        slots = np.maximum(mask.cumsum().reshape(mask.shape) - 1, 0)
-        rows, index = examples, slots
+            chosen = self._subsample(starts[long], lengths[long], width, rng)
+            update = np.stack([firsts[long, None] + np.arange(width), chosen])
+            examples.put_(*send(torch.from_numpy(update), home))
+        within = torch.arange(width, device=home)
+        mask, index = within < counts[:, None], (first[:, None] + within).clamp_(max=total - 1)
+        rows, labelled = examples, examples.take(index)
         if self.rows is not None:
-            rows, places = np.unique(self.rows[examples], return_inverse=True)
-            index = places[slots]
+            distinct = np.unique(self.rows[examples.numpy()], return_inverse=True)
+            rows, places = map(torch.from_numpy, distinct)
+            index = places.take(index)
 
-        def send(array: NDArray, dtype: torch.dtype = torch.long) -> Tensor:
-            return torch.from_numpy(array).to(dtype).to(self.inputs.device, non_blocking=True)
-
-        real = send(mask, self.labels.dtype)
+        device, dtype = self.inputs.device, self.labels.dtype
+        real = send(mask, device).to(dtype)
         batch = Batch(
-            inputs=self.inputs.index_select(0, send(rows)),
-            index=send(index),
-            labels=self.labels.take(send(examples[slots])) * real,
+            inputs=self.inputs.index_select(0, send(rows, device)),
+            index=send(index, device),
+            labels=self.labels.take(send(labelled, device)).mul_(real),
             mask=real,
-            weight=send(weight * np.maximum(lengths / width, 1), self.labels.dtype),
-            tasks=send(tasks),
+            weight=send(torch.tensor(weight * np.maximum(lengths / width, 1), dtype=dtype), device),
+            tasks=send(torch.from_numpy(tasks), device),
         )
         return batch, examples
 
+    @cached_property
+    def _order(self) -> Tensor:
+        """Only the host can count a batch's distinct rows without waiting for the device."""
+        order = torch.from_numpy(self.order)
+        return order.to(self.inputs.device) if self.rows is None else order
+
     def _subsample(
         self, starts: Indices, lengths: Indices, width: int, rng: np.random.Generator
-    ) -> list[Indices]:
+    ) -> Indices:
+        """[tasks, width] examples, at a cost that does not grow with the lengths."""
         if self.rows is None:
-            return [rng.choice(length, width, replace=False) for length in lengths]
-        # One random ranking of the rows serves every task, so that they choose the same ones.
-        salt = rng.integers(1 << 63, dtype=np.uint64)
-        rows = (self.rows[self.order[i : i + n]] for i, n in zip(starts, lengths, strict=True))
-        return [_scramble(own.view(np.uint64) + salt).argpartition(width)[:width] for own in rows]
+            within = np.stack([rng.choice(length, width, replace=False) for length in lengths])
+            return self.order[starts[:, None] + within]
+        # The same stretch of one ranking of the rows, so that tasks choose mostly the same ones.
+        within = (rng.random() * lengths[:, None]).astype(np.int64) + np.arange(width)
+        return self._ranked[starts[:, None] + within % lengths[:, None]]
+
+    @cached_property
+    def _ranked(self) -> Indices:
+        """`order`, with each task's examples in a random order of the rows that all share."""
+        ranks = _scramble(self.rows_of(self.order).astype(np.uint64))
+        return self.order[np.lexsort((ranks, self.owners))]
 
     def digests(self) -> Indices:
         """A 64-bit fingerprint of each task's examples. Digests add when examples are pooled."""

@@ -12,9 +12,10 @@ import torch
 from ldr.data.roles import Examples
 from ldr.data.tasks import Indices, Tasks
 from ldr.fitted import predictions
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
 from ldr.fitted.final_pass import solve
 from ldr.fitted.store import HeadStore
+from ldr.progress import Progress
 
 _TRIALS, _MOST_REPEATS = 100, 10
 _MOST_EXAMPLES = _MOST_QUERIES = 256

@@ -11,7 +11,8 @@ from ldr.data.roles import Examples
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted import predictions
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
+from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 

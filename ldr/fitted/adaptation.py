@@ -15,10 +15,11 @@ from ldr.data.table import Table
 from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, check_choice, listing
 from ldr.fitted import rivals, strangers
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
 from ldr.fitted.final_pass import Solved, solve
 from ldr.inference.heads import Heads
 from ldr.model.architecture import Architecture
+from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,6 @@ from ldr.inference.heads import HeadInference
 from ldr.inference.memory import Memory
 from ldr.model.architecture import Weights
 
-Progress = Callable[[int, int], None]
-"""Told the work done and the work in all."""
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Contents:

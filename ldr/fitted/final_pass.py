@@ -21,16 +21,20 @@ from ldr.data.corpus import Corpus
 from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError
 from ldr.fitted import rivals
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
 from ldr.fitted.store import HeadStore, pack, packed_sizes
 from ldr.inference.heads import HeadInference, Heads
 from ldr.inference.memory import Memory
+from ldr.inference.pieces import fit_in_pieces
+from ldr.inference.ranks import ALONE, Ranks
 from ldr.model.architecture import Weights
+from ldr.model.batch import Batch
 from ldr.model.prior import Prior
+from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS = 16384
+_BATCH_ROWS, _GPU_FACTOR = 16384, 8
 _UNCONVERGED = 1e-3
 
 
@@ -54,39 +58,58 @@ def solve(
     tasks: Tasks,
     start: Callable[[Indices], Heads] | None = None,
     progress: Progress | None = None,
+    ranks: Ranks = ALONE,
 ) -> Solved:
     """Runs on the weights' device. Tasks with no rows are passed over, and left as zeros.
 
-    `start` gives the posteriors that the tasks with these numbers already have.
+    `start` gives the posteriors that the tasks with these numbers already have. Each of the `ranks`
+    solves its share, and all get the whole.
     """
-    architecture = inference.architecture
+    architecture, lengths = inference.architecture, tasks.lengths
     exact = {name: weight.double() for name, weight in weights.items()}
     draws, device = len(weights["head.mean"]), weights["head.mean"].device
     packed = torch.zeros(len(tasks), draws, sum(packed_sizes(architecture)), dtype=torch.float32)
-    evidence, unconverged = np.zeros((len(tasks), draws)), np.zeros(len(tasks), bool)
-    done, total = 0, int(np.count_nonzero(tasks.lengths)) * draws
-    for group in sweep(tasks.lengths, slots_for(tasks, _BATCH_ROWS), architecture.latent_size // 4):
-        batch = tasks.batch(group)[0].to(device, torch.float64)
-        earlier = start(group) if start else None
-        together = max(1, _BATCH_ROWS // batch.mask.numel())
-        for first in range(0, draws, together):
-            some = slice(first, first + together)
-            heads = earlier and Heads(*(part[some] for part in earlier))
-            fit = inference.fit({k: w[some] for k, w in exact.items()}, batch, heads)
-            if not fit.evidence.isfinite().all():
-                raise LDRError(
-                    "The heads cannot be solved under the trained weights. "
-                    "Train again with a lower hyperposterior.learning_rate."
-                )
-            packed[group, some] = pack(fit.heads).cpu()
-            evidence[group, some] = fit.evidence.T.cpu().numpy()
-            unconverged[group] |= (fit.residual > _UNCONVERGED).any(0).cpu().numpy()
-            done += fit.evidence.numel()
-            if progress:
-                progress(done, total)
-    if unconverged.any():
-        log.warning(f"The heads of {unconverged.sum():,} tasks stopped short of convergence.")
-    return Solved(packed, evidence)
+    evidence, residual = torch.zeros(2, len(tasks), draws, dtype=torch.float64)
+    slots = slots_for(tasks, _BATCH_ROWS * (1 if device.type == "cpu" else _GPU_FACTOR))
+    # A job is a batch of tasks under some of the draws, so that one huge task is shared out too.
+    jobs = []
+    for group in sweep(lengths, slots, architecture.latent_size // 4):
+        together = max(1, slots // (len(group) * int(lengths[group].max())))
+        jobs += [(group, slice(first, first + together)) for first in range(0, draws, together)]
+    own = ranks.share(jobs)
+    work = np.cumsum([lengths[group].sum() for group, _ in own])
+    for (group, some), done in zip(own, work, strict=True):
+        earlier = start and Heads(*(part[some] for part in start(group)))
+        pieces = _pieces(tasks, group, slots, device)
+        fit = fit_in_pieces(inference, {k: w[some] for k, w in exact.items()}, *pieces, earlier)
+        packed[group, some] = pack(fit.heads).cpu()
+        evidence[group, some], residual[group, some] = fit.evidence.T.cpu(), fit.residual.T.cpu()
+        if progress:
+            progress(int(done), int(work[-1]))
+    for result in (packed, evidence, residual):
+        ranks.sum_(result)
+    if not evidence.isfinite().all():
+        raise LDRError(
+            "The heads cannot be solved under the trained weights. "
+            "Train again with a lower hyperposterior.learning_rate."
+        )
+    if unconverged := int((residual > _UNCONVERGED).any(1).sum()):
+        log.warning(f"The heads of {unconverged:,} tasks stopped short of convergence.")
+    return Solved(packed, evidence.numpy())
+
+
+def _pieces(
+    tasks: Tasks, group: Indices, slots: int, device: torch.device
+) -> tuple[Callable[[int], Batch], int]:
+    """A maker of batches, and their number: one, unless a task has more rows than `slots`."""
+    count = math.ceil((tasks.offsets[group[0] + 1] - tasks.offsets[group[0]]) / slots)
+
+    def piece(number: int) -> Batch:
+        part = tasks if count == 1 else tasks.piece(group[0], number, count)
+        batch, _ = part.batch(group if count == 1 else np.zeros(1, np.int64))
+        return batch._replace(tasks=torch.from_numpy(group)).to(device, torch.float64)
+
+    return piece, count
 
 
 def solve_heads(
@@ -96,12 +119,13 @@ def solve_heads(
     settings: dict[str, Any],
     memory: Memory,
     progress: Progress | None = None,
+    ranks: Ranks = ALONE,
 ) -> Contents:
     """The finished model, on the CPU."""
     schema, tasks = corpus.schema, corpus.train
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.detach().float() for name, weight in weights.items()}
-    packed, evidence = solve(inference, weights, schema.samples(tasks), progress=progress)
+    packed, evidence = solve(inference, weights, schema.samples(tasks), None, progress, ranks)
     summary = pd.DataFrame(
         {
             "rows": tasks.lengths,

@@ -14,8 +14,9 @@ from ldr.data.tasks import Indices
 from ldr.errors import LDRError, listing
 from ldr.files import expand
 from ldr.fitted import adaptation, predictions
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
 from ldr.fitted.format import read_model, write_model
+from ldr.progress import Progress
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ldr.data.batching import sweep
 from ldr.data.tasks import Indices, Tasks
-from ldr.fitted.contents import Contents, Progress
+from ldr.fitted.contents import Contents
 from ldr.inference import predictive
 from ldr.inference.predictive import Mixture
 from ldr.model.batch import Batch
+from ldr.progress import Progress
 
 COLUMNS = ("prediction", "std", "lower", "upper")
 

@@ -4,8 +4,11 @@ Positions are whitened by their prior, so no constant here depends on the data's
 """
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -13,7 +16,7 @@ from torch import Tensor
 
 _OPTIMISING, _BURN_IN = 0.1, 0.3  # shares of a sampler's steps
 _FRICTION = 0.01  # the share of the momentum that a step replaces with noise
-_MEMORY = 0.99
+_MEMORY, _ADAM_MEMORY = 0.99, 0.9
 # A target of exactly one would shrink the step for ever.
 _TARGET_TEMPERATURE = 1.1
 # How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
@@ -55,9 +58,6 @@ class Schedule:
     def burn_in(self) -> int:
         return math.ceil(_BURN_IN * self.steps)
 
-    def rate(self, step: int) -> float:
-        return self.learning_rate * (1 + math.cos(math.pi * step / self.optimising)) / 2
-
     def keeps(self, step: int) -> bool:
         """Whether the position after `step` steps is a draw. They are evenly spaced to the end."""
         if not self.sampled or step <= self.burn_in:
@@ -79,16 +79,51 @@ def advance(
     gradient: Float[Tensor, "c p"],
     optimisable: Float[Tensor, " p"],
     generator: torch.Generator | None,
+    launch: Callable[..., Any] = operator.call,
 ) -> State:
-    """Move uphill. A chain that has diverged goes back a step, at rest and with shorter steps."""
-    square = gradient.square()
+    """Move uphill. A chain that has diverged goes back a step, at rest and with shorter steps.
+
+    All that depends on the step's number is settled here, so `launch` gets a function of tensors.
+    """
+    step, noise = state.step, None
+    if step >= schedule.optimising:
+        noise = torch.empty_like(gradient).normal_(generator=generator)
+    if step == schedule.optimising:  # Adam's momentum is in other units
+        state = state._replace(momentum=torch.empty_like(gradient).normal_(generator=generator))
+    rates = _rates(schedule, gradient.device, gradient.dtype)[min(step, schedule.steps - 1)]
+    arguments = state._replace(step=0), log_posterior, gradient, optimisable, rates, noise
+    return launch(_move, *arguments)._replace(step=step + 1)
+
+
+@lru_cache(maxsize=2)
+def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """For each step: how fast the mass and the momentum follow the gradient, and the step size."""
+    step = torch.arange(schedule.steps, dtype=torch.float64).unsqueeze(1)
+    memories = step.new_tensor([_MEMORY, _ADAM_MEMORY])
+    averaging = (1 - memories) / (1 - memories ** (step + 1))  # free of start-up bias
+    decay = (1 + torch.cos(math.pi * step / schedule.optimising)) / 2
+    rates = torch.cat([averaging, decay * schedule.learning_rate / _FIRST_STEP], dim=1)
+    for start, (mass, size) in ((schedule.optimising, _ADAPTING), (schedule.burn_in, _SETTLED)):
+        rates[max(start, schedule.optimising) :] = step.new_tensor([mass, 0, size])
+    return rates.to(device, dtype)
+
+
+def _move(
+    state: State,
+    log_posterior: Tensor,
+    gradient: Tensor,
+    optimisable: Tensor,
+    rates: Tensor,
+    noise: Tensor | None,
+) -> State:
+    square, (mass_rate, momentum_rate, step_rate) = gradient.square(), rates.unbind()
     good = (log_posterior.unsqueeze(-1) + square.sum(-1, keepdim=True)).isfinite()
-    if state.step < schedule.optimising:
-        moved = _adam(state, schedule, gradient * optimisable, square)
+    moved = state._replace(mass=torch.lerp(state.mass, square, mass_rate))
+    if noise is None:
+        moved = _adam(moved, gradient * optimisable, momentum_rate, step_rate)
     else:
-        moved = _langevin(state, schedule, gradient, square, generator)
-    return State(
-        step=state.step + 1,
+        moved = _langevin(moved, gradient, noise, step_rate)
+    return state._replace(
         position=torch.where(good, moved.position, state.refuge),
         momentum=torch.where(good, moved.momentum, 0.0),
         mass=torch.where(good, moved.mass, state.mass),
@@ -99,49 +134,30 @@ def advance(
     )
 
 
-def _average(mean: Tensor, value: Tensor, count: int, memory: float) -> Tensor:
-    """An exponential average of `count` earlier values and this one, free of start-up bias."""
-    return torch.lerp(mean, value, (1 - memory) / (1 - memory ** (count + 1)))
+def _adam(state: State, gradient: Tensor, momentum_rate: Tensor, step_rate: Tensor) -> State:
+    momentum = torch.lerp(state.momentum, gradient, momentum_rate)
+    rate = state.step_size * step_rate  # lower after a divergence
+    position = torch.addcdiv(state.position, rate * momentum, state.mass.sqrt() + 1e-8)
+    return state._replace(position=position, momentum=momentum)
 
 
-def _adam(state: State, schedule: Schedule, gradient: Tensor, square: Tensor) -> State:
-    mass = _average(state.mass, square, state.step, _MEMORY)
-    momentum = _average(state.momentum, gradient, state.step, 0.9)
-    rate = state.step_size * (schedule.rate(state.step) / _FIRST_STEP)  # lower after a divergence
-    position = torch.addcdiv(state.position, rate * momentum, mass.sqrt() + 1e-8)
-    return state._replace(position=position, momentum=momentum, mass=mass)
-
-
-def _langevin(
-    state: State,
-    schedule: Schedule,
-    gradient: Tensor,
-    square: Tensor,
-    generator: torch.Generator | None,
-) -> State:
+def _langevin(state: State, gradient: Tensor, noise: Tensor, step_rate: Tensor) -> State:
     """One BAOAB step with a diagonal mass; momenta are in units of sqrt(mass).
 
     In equilibrium the mean squared gradient is the mean curvature plus the batch noise, so as
     a mass it keeps both in check. What heat remains shows in the momenta, and sets the step size.
     """
-    mass_rate, step_rate = _ADAPTING if state.step < schedule.burn_in else _SETTLED
-    mass = torch.lerp(state.mass, square, mass_rate)
-    scale = mass.clamp(min=1).rsqrt()  # the prior alone has curvature one
-    noise = torch.empty_like(gradient).normal_(generator=generator)
-    momentum = state.momentum
-    if state.step == schedule.optimising:  # Adam's momentum is in other units
-        momentum = torch.empty_like(noise).normal_(generator=generator)
-    kick = (gradient * scale).clamp(-_LARGEST_KICK, _LARGEST_KICK)
-    before = torch.addcmul(momentum, state.step_size, kick)
-    after = (1 - _FRICTION) * before + math.sqrt(_FRICTION * (2 - _FRICTION)) * noise
-    position = torch.addcmul(state.position, scale * (state.step_size / 2), before + after)
+    scale = state.mass.clamp(min=1).rsqrt_()  # the prior alone has curvature one
+    kick = (gradient * scale).clamp_(-_LARGEST_KICK, _LARGEST_KICK)
+    before = torch.addcmul(state.momentum, state.step_size, kick)
+    after = torch.add((1 - _FRICTION) * before, noise, alpha=math.sqrt(_FRICTION * (2 - _FRICTION)))
+    position = torch.addcmul(state.position, scale * state.step_size, before + after, value=0.5)
 
     heat = after.square().mean(-1, keepdim=True)
     step_size = state.step_size * torch.exp(step_rate * (_TARGET_TEMPERATURE - heat).clamp(min=-1))
     return state._replace(
         position=position,
         momentum=after,
-        mass=mass,
         step_size=step_size.clamp(max=_LARGEST_STEP),
         temperature=torch.lerp(state.temperature, heat, 1 - _MEMORY),
     )

@@ -1,7 +1,6 @@
 """From shared weights and a batch to each task's evidence, posterior and predictions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch.linalg import solve_triangular
 
 from ldr.errors import check_at_least, check_choice
 from ldr.inference import laplace, variational
+from ldr.inference.arithmetic import exact_bmm, full_precision
 from ldr.inference.precision import factorise
 from ldr.inference.predictive import Mixture
 from ldr.inference.regression import Regression, Solution, matvec, standard_form
@@ -64,7 +64,7 @@ class HeadInference:
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO, differentiable in the weights."""
         features = head_inputs(self.architecture, weights, batch, training=True)
-        with _full_precision(features.device):
+        with full_precision(features.device):
             problem, constant, _ = self._pose(weights, batch, features)
             evidence, solution = log_evidence(problem, SOLVERS[self.posterior], self.steps)
         return evidence.view(features.shape[:2]) + constant, solution
@@ -169,8 +169,11 @@ class _KnownGradient(torch.autograd.Function):
 def _whiten(weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:
     """theta = mu + L u turns features F into the offset F mu and the design F L."""
     mean, factor = weights["head.mean"], weights["head.factor"]
-    flat, shape = features.flatten(1, 2).to(mean.dtype), features.shape
-    return matvec(flat, mean).view(shape[:-1]), torch.bmm(flat, factor).view(shape)
+    both = exact_bmm(
+        features.flatten(1, 2).to(mean.dtype), torch.cat([factor, mean[..., None]], -1)
+    )
+    design, offset = both.unflatten(1, features.shape[1:3]).split([mean.shape[-1], 1], dim=-1)
+    return offset.squeeze(-1), design
 
 
 def _given(problem: Regression, start: Heads) -> Regression:
@@ -178,17 +181,3 @@ def _given(problem: Regression, start: Heads) -> Regression:
     mean, factor = start.mean.flatten(0, 1), start.factor.flatten(0, 1)
     design = solve_triangular(factor.mT, problem.design, upper=True, left=False)
     return problem._replace(offset=problem.offset + matvec(problem.design, mean), design=design)
-
-
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """A Gram matrix built in bf16 or TF32 claims to be float32, and then fails to factorise."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    castable = torch.amp.is_autocast_available(device.type)
-    matmul.fp32_precision = "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False) if castable else nullcontext():
-            yield
-    finally:
-        matmul.fp32_precision = before

@@ -8,7 +8,7 @@ from ldr.inference.line_search import best_length
 from ldr.inference.precision import factorise
 from ldr.inference.regression import Regression, Solution, matvec, vecmat
 
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-6  # of the gain before a step; each further step squares it
 _MOST_STEPS = 100
 
 
@@ -24,22 +24,25 @@ def solve(problem: Regression, steps: int | None) -> Solution:
     """
     likelihood, _, design = problem
     u, z = find_mode(problem, 0 if likelihood.quadratic else steps and steps - 1)
-    residual, curvature = likelihood.derivatives(z)
+    residual = likelihood.residual(z)
+    curvature = likelihood.curvature(residual)
     precision = factorise(design, curvature)
     # At low noise the dual system loses digits, which a second exact step restores.
     for _ in range(2 if likelihood.quadratic else 1):
         slope = vecmat(residual, design) - u
         direction = precision.solve(slope)
         u, z = _advance(problem, u, z, direction)
-        residual, _ = likelihood.derivatives(z)
+        residual = likelihood.residual(z)
 
     solved = precision.solve_rows(design)
     offset_gradient = residual
-    design_gradient = solved * -curvature.unsqueeze(-1)
-    if not likelihood.quadratic:
+    if likelihood.quadratic:
+        design_gradient = solved.mul_(-curvature.unsqueeze(-1))
+    else:
         tilt = -0.5 * (solved * design).sum(-1) * likelihood.curvature_slope(residual, curvature)
         shift = vecmat(tilt, solved)
         offset_gradient = torch.addcmul(residual + tilt, curvature, matvec(design, shift), value=-1)
+        design_gradient = solved.mul_(-curvature.unsqueeze(-1))
         design_gradient.addcmul_(residual.unsqueeze(2), shift.unsqueeze(1))
     penalty = (u * u).sum(-1) + precision.logdet()
     return Solution(
@@ -63,9 +66,9 @@ def find_mode(
     likelihood, z, design = problem
     u = design.new_zeros(design.shape[::2])
     for _ in range(_MOST_STEPS if steps is None else steps):
-        residual, curvature = likelihood.derivatives(z)
+        residual = likelihood.residual(z)
         slope = vecmat(residual, design) - u
-        direction = factorise(design, curvature).solve(slope)
+        direction = factorise(design, likelihood.curvature(residual)).solve(slope)
         u, z = _advance(problem, u, z, direction)
         if steps is None and not ((slope * direction).sum(-1) > _TOLERANCE).any():
             break
@@ -76,5 +79,5 @@ def _advance(problem: Regression, u: Tensor, z: Tensor, direction: Tensor) -> tu
     change = matvec(problem.design, direction)
     if problem.likelihood.quadratic:
         return u + direction, z + change
-    length = best_length(problem.likelihood.log_prob, u, direction, z, change)
+    length = best_length(problem.likelihood.residual, u, direction, z, change)
     return torch.addcmul(u, length, direction), torch.addcmul(z, length, change)

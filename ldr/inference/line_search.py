@@ -8,29 +8,31 @@ from jaxtyping import Float
 from torch import Tensor
 
 # Lengths above one matter: the sigmoid is most curved at zero, so cold steps fall short.
-_LENGTHS = (1.0, 1.2, 1.5, 2.0, 0.75, 0.5, 0.2, 0.03, 0.002, 0.0)
+_LENGTHS = (0.002, 0.03, 0.2, 0.5, 1.0, 1.4, 2.4)
 
 
 def best_length(
-    log_prob: Callable[[Tensor], Tensor],
+    residual: Callable[[Tensor], Tensor],
     u: Float[Tensor, "heads n"],
     direction: Float[Tensor, "heads n"],
     z: Float[Tensor, "heads m"],
     change: Float[Tensor, "heads m"],
 ) -> Float[Tensor, "heads 1"]:
-    """The length a that does most for sum log_prob(z + a change) - |u + a direction|^2 / 2.
+    """About the a that maximises sum f(z + a change) - |u + a direction|^2 / 2, given f'.
 
-    All lengths are tried at once, so nothing waits for the host. Zero is one, so no head loses.
+    The slope is taken at every trial length at once, so nothing waits for the host, and its root
+    is interpolated. As f is concave, going up to twice as far as a length whose slope is still
+    positive cannot lose what was gained up to there. `residual` may overwrite its argument.
     """
-    lengths, allowance = _trials(u.device, u.dtype)
-    moved = torch.addcmul(u, lengths, direction)
-    fit = log_prob(torch.addcmul(z, lengths, change)).sum(-1)
-    values = torch.sub(fit, (moved * moved).sum(-1), alpha=0.5)
-    return lengths.take(torch.addcmul(values, values.abs(), allowance).max(0).indices)[:, None]
+    lengths, gaps, furthest = _trials(u.device, u.dtype)
+    rise = residual(torch.addcmul(z, lengths, change)).mul_(change).sum(-1, keepdim=True)
+    rise -= torch.addcmul(u, lengths, direction).mul_(direction).sum(-1, keepdim=True)
+    near, far = rise[:-1], rise[1:]
+    roots = torch.addcdiv(lengths[:-1], gaps * near, (near - far).abs_()).clamp_(max=furthest)
+    return roots.masked_fill_(near <= 0, 0).amax(0)
 
 
 @cache
-def _trials(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Near the optimum the values differ by rounding alone, so the full step wins ties."""
+def _trials(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     lengths = torch.tensor(_LENGTHS, device=device, dtype=dtype).view(-1, 1, 1)
-    return lengths, 16 * torch.finfo(dtype).eps * (lengths[..., 0] == 1).to(dtype)
+    return lengths, lengths.diff(dim=0), torch.minimum(lengths[1:], 2 * lengths[:-1])

@@ -19,7 +19,7 @@ def normal_points(mean: Tensor, variance: Tensor, order: int) -> tuple[Tensor, T
 
 
 def average(values: Tensor, weights: Tensor) -> Tensor:
-    return torch.mv(values.flatten(1).T, weights).view(values.shape[1:])
+    return (weights @ values.flatten(1)).view(values.shape[1:])
 
 
 def sufficient_order(variance: Tensor) -> int:

@@ -5,6 +5,7 @@ Gaussian. So the state is a mean and one number a row, and a natural-gradient st
 step whose residuals and curvatures are averages, taken by Gauss-Hermite quadrature.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -49,22 +50,27 @@ def solve(problem: Regression, steps: int | None) -> Solution:
     for _ in range(2 if steps is None else steps - 1):
         q = _step(problem, q, order).q
     if steps is None:
-        order = sufficient_order(q.logit_variance)
-        q = _converge(problem, q._replace(elbo=rate * -torch.inf), order)
+        order = 0
+        # The variances may outgrow the order that they asked for at first.
+        while (needed := sufficient_order(q.logit_variance)) > order:
+            order = needed
+            q = _converge(problem, q._replace(elbo=rate * -torch.inf), order)
 
     q, solved, promised, info = _step(problem, q, order)
-    residual, curvature = _averages(problem, q.logit_mean, q.logit_variance, order)
-    gradient = (solved * -curvature.unsqueeze(2)).addcmul_(
-        residual.unsqueeze(2), q.mean.unsqueeze(1)
-    )
-    return Solution(q.mean, q.curvature, q.elbo.squeeze(1), residual, gradient, promised, info)
+    points, weights = normal_points(q.logit_mean, q.logit_variance, order)
+    residuals = likelihood.residual(points)
+    residual = average(residuals, weights)
+    curvature = average(likelihood.curvature(residuals), weights)
+    gradient = solved.mul_(-curvature.unsqueeze(2))
+    gradient.addcmul_(residual.unsqueeze(2), q.mean.unsqueeze(1))
+    return Solution(q.mean, q.curvature, q.elbo.squeeze(1), residual, gradient, promised(), info)
 
 
 class _Step(NamedTuple):
     q: _Gaussian
     solved: Tensor
     """The rows H^-1 p_j."""
-    promised: Tensor
+    promised: Callable[[], Tensor]
     """About the KL distance that a full step would have moved q."""
     info: Tensor
 
@@ -73,35 +79,39 @@ def _step(problem: Regression, q: _Gaussian, order: int) -> _Step:
     """Update the covariance, then the mean under that covariance."""
     likelihood, _, design = problem
     u, z = q.mean, q.logit_mean
-    _, target = _averages(problem, z, q.logit_variance, order)
+    points, weights = normal_points(z, q.logit_variance, order)
+    target = average(likelihood.curvature(likelihood.residual(points)), weights)
     curvature = torch.lerp(q.curvature, target, q.rate)
     precision = factorise(design, curvature)
     solved = precision.solve_rows(design)
     variance = (solved * design).sum(-1).clamp_(min=0)
 
-    residual, _ = _averages(problem, z, variance, order)
+    points, _ = normal_points(z, variance, order)
+    residual = average(likelihood.residual(points), weights)
     slope = vecmat(residual, design) - u
     direction = precision.solve(slope)
     change = matvec(design, direction)
     # Averaging f over z flattens it much as f(kz) / k does. With its slope made exact, that
     # chooses the step's length at a tenth of the cost of quadrature.
     k = (1 + 0.35 * variance).rsqrt_()
-    tilt = residual - likelihood.derivatives(k * z)[0]
+    tilt = residual - likelihood.residual(k * z)
     length = best_length(
-        lambda x: torch.addcdiv(tilt * x, likelihood.log_prob(k * x), k), u, direction, z, change
+        lambda x: likelihood.residual(x.mul_(k)).add_(tilt), u, direction, z, change
     )
-    u, z = torch.addcmul(u, length, direction), torch.addcmul(z, length, change)
+    change *= length
+    u, z = torch.addcmul(u, length, direction), z + change
 
     # ELBO = E loglik - KL, where 2 KL = |u|^2 + logdet H - sum W_j v_j.
-    points, weights = normal_points(z, variance, order)
-    fit = torch.addcmul(
-        average(likelihood.log_prob(points), weights), curvature, variance, value=0.5
-    )
+    fit = average(likelihood.log_prob(points.add_(change)), weights)
+    fit.addcmul_(curvature, variance, value=0.5)
     elbo = torch.sub(fit.sum(-1), (u * u).sum(-1) + precision.logdet(), alpha=0.5).unsqueeze(1)
     # Full steps can cycle, so a head whose ELBO fell halves its rate.
     rate = torch.where(elbo < q.elbo - _TOLERANCE / 10, q.rate / 2, q.rate)
-    reshaping = ((target - q.curvature) * variance).square_().sum(-1)
-    promised = torch.add((slope * direction).sum(-1), reshaping, alpha=0.5) / 2
+
+    def promised() -> Tensor:
+        reshaping = ((target - q.curvature) * variance).square_().sum(-1)
+        return torch.add((slope * direction).sum(-1), reshaping, alpha=0.5) / 2
+
     return _Step(_Gaussian(u, curvature, z, variance, elbo, rate), solved, promised, precision.info)
 
 
@@ -113,18 +123,9 @@ def _converge(problem: Regression, q: _Gaussian, order: int) -> _Gaussian:
         q, _, promised, _ = _step(problem, q, order)
         for everyone, latest in zip(final, q, strict=True):
             everyone[active] = latest
-        moving = promised * q.rate.squeeze(1) > _TOLERANCE
+        moving = promised() * q.rate.squeeze(1) > _TOLERANCE
         if not moving.any():
             break
         active, q = active[moving], _Gaussian(*(field[moving] for field in q))
         problem = problem._replace(offset=problem.offset[moving], design=problem.design[moving])
     return final
-
-
-def _averages(
-    problem: Regression, mean: Tensor, variance: Tensor, order: int
-) -> tuple[Tensor, Tensor]:
-    """E r and E W when each logit is normal."""
-    points, weights = normal_points(mean, variance, order)
-    residual, curvature = problem.likelihood.derivatives(points)
-    return average(residual, weights), average(curvature, weights)

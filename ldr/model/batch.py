@@ -23,6 +23,12 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Batch":
         """Move every field, and cast those that are floating point."""
-        # A non-blocking copy to the host would be read before it has arrived.
-        early = torch.device(device).type != "cpu"
-        return Batch(*(x.to(device, dtype if x.is_floating_point() else None, early) for x in self))
+        moved = (send(field, device) for field in self)
+        return Batch(*(x.to(dtype) if dtype and x.is_floating_point() else x for x in moved))
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Through pinned memory, so that the host can assemble the next batch while a GPU works."""
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -25,8 +25,11 @@ class Likelihood(Protocol):
     def log_prob(self, z: Tensor) -> Tensor:
         """f(z)."""
 
-    def derivatives(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual r = f'(z) and the curvature W = -f''(z)."""
+    def residual(self, z: Tensor) -> Tensor:
+        """r = f'(z), as a new tensor."""
+
+    def curvature(self, residual: Tensor) -> Tensor:
+        """W = -f''(z)."""
 
     def curvature_slope(self, residual: Tensor, curvature: Tensor) -> Tensor:
         """dW/dz."""
@@ -45,9 +48,11 @@ class Bernoulli:
     def log_prob(self, z: Tensor) -> Tensor:
         return logsigmoid(z)
 
-    def derivatives(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        residual = z.neg().sigmoid_()
-        return residual, torch.addcmul(residual, residual, residual, value=-1)
+    def residual(self, z: Tensor) -> Tensor:
+        return z.neg().sigmoid_()
+
+    def curvature(self, residual: Tensor) -> Tensor:
+        return torch.addcmul(residual, residual, residual, value=-1)
 
     def curvature_slope(self, residual: Tensor, curvature: Tensor) -> Tensor:
         return torch.addcmul(-curvature, curvature, residual, value=2)
@@ -70,8 +75,11 @@ class Gaussian:
     def log_prob(self, z: Tensor) -> Tensor:
         return -0.5 * z.square()
 
-    def derivatives(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return -z, torch.ones_like(z)
+    def residual(self, z: Tensor) -> Tensor:
+        return -z
+
+    def curvature(self, residual: Tensor) -> Tensor:
+        return torch.ones_like(residual)
 
     def curvature_slope(self, residual: Tensor, curvature: Tensor) -> Tensor:
         return torch.zeros_like(curvature)

@@ -9,6 +9,8 @@ from torch import Tensor
 from ldr.model.architecture import Architecture, Weights
 from ldr.model.batch import Batch
 
+_CACHED_NUMBERS = 1 << 18
+
 
 class Activations(NamedTuple):
     inputs: Float[Tensor, "... d"]
@@ -18,13 +20,16 @@ class Activations(NamedTuple):
 
 def forward(weights: Weights, inputs: Float[Tensor, "... d"]) -> Activations:
     """Run every copy of the network. The weights' leading axes broadcast against the inputs'."""
-    hidden = torch.tanh(inputs @ weights["ldr.weight1"] + weights["ldr.bias1"].unsqueeze(-2))
+    # In place, the widest tensor is allocated once, and under autocast it stays in bf16.
+    hidden = (inputs @ weights["ldr.weight1"]).add_(weights["ldr.bias1"].unsqueeze(-2)).tanh_()
     features = torch.tanh(hidden @ weights["ldr.weight2"] + weights["ldr.bias2"].unsqueeze(-2))
     return Activations(inputs, hidden, features)
 
 
 def by_task(flat: Float[Tensor, "c rows n"], batch: Batch) -> Float[Tensor, "c tasks m n"]:
-    return flat.index_select(1, batch.index.flatten()).unflatten(1, batch.index.shape)
+    # The backward pass is twice as fast along the first axis.
+    chosen = flat.transpose(0, 1).index_select(0, batch.index.flatten())
+    return chosen.transpose(0, 1).unflatten(1, batch.index.shape)
 
 
 def head_inputs(
@@ -48,13 +53,23 @@ def row_features(
     if architecture.backbone:
         features = architecture.backbone(weights, inputs, training)
     elif architecture.features:
-        features = forward(weights, inputs).features
+        features = _tanh_features(weights, inputs)
     else:
         features = inputs.new_zeros(len(weights["head.mean"]), len(inputs), 0)
     return _join(architecture, inputs, features)
 
 
+def _tanh_features(weights: Weights, inputs: Tensor) -> Tensor:
+    """A CPU is faster on pieces whose hidden layer stays in its cache."""
+    rows = max(_CACHED_NUMBERS // weights["ldr.bias1"].numel(), 256)
+    if not inputs.is_cpu or len(inputs) <= rows:
+        return forward(weights, inputs).features
+    return torch.cat([forward(weights, piece).features for piece in inputs.split(rows)], dim=1)
+
+
 def _join(architecture: Architecture, inputs: Tensor, features: Tensor) -> Tensor:
+    if not architecture.direct:
+        return features
     direct = inputs[..., : architecture.direct].expand(*features.shape[:-1], -1)
     return torch.cat([features, direct], dim=-1)
 

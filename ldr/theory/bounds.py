@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ldr.errors import LDRError
+from ldr.progress import Progress
 from ldr.theory.distances import Probe
-from ldr.theory.estimate import Estimate, Progress, grid
+from ldr.theory.estimate import Estimate, grid
 from ldr.theory.family import Family
 from ldr.theory.information import true_rules
 from ldr.theory.population import Population

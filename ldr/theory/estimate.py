@@ -2,19 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ldr.errors import LDRError, check_at_least
+from ldr.errors import LDRError, check_at_least, check_seed
 
 log = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]
-"""Told the work done and the work in all."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,5 +68,4 @@ def grid(name: str, values: int | Sequence[int], fewest: int = 1, most: int = 10
 def check_effort(repeats: int | None, seed: int, particles: int | None = None) -> None:
     check_at_least("repeats", repeats, 2)
     check_at_least("particles", particles, 2)
-    if not 0 <= seed < 2**63:
-        raise LDRError(f"seed must be at least 0 and below 2**63; got {seed!r}.")
+    check_seed(seed)

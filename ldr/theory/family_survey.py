@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ldr.errors import check_at_least
+from ldr.progress import Progress
 from ldr.theory.bounds import local_dimension, lower_bound, upper_bound
-from ldr.theory.estimate import Estimate, Progress, check_effort, grid
+from ldr.theory.estimate import Estimate, check_effort, grid
 from ldr.theory.family import Family
 from ldr.theory.information import entropic_error, j_curve, mutual_information
 

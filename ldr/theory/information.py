@@ -12,8 +12,9 @@ import torch
 from torch import Generator, Tensor
 
 from ldr.errors import LDRError
+from ldr.progress import Progress
 from ldr.theory.distances import Probe
-from ldr.theory.estimate import Estimate, Progress, check_effort, grid
+from ldr.theory.estimate import Estimate, check_effort, grid
 from ldr.theory.family import Family, check
 from ldr.theory.population import Population, Potential
 

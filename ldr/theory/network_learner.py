@@ -82,7 +82,7 @@ class Network:
         )
         by_feature = torch.cat([part.flatten(3) for part in by_layer], -1).transpose(1, 2)
         jacobian = (heads[..., :-1] @ by_feature.flatten(2)).unflatten(2, (-1, self.b))
-        weight = sample.rows * Bernoulli().derivatives(heads @ design.mT)[1]
+        weight = sample.rows * Bernoulli().curvature((heads @ design.mT).sigmoid())
         weighted = weight.unsqueeze(2) * design.mT.unsqueeze(1)
         shared = (jacobian * weight.unsqueeze(-1)).flatten(1, 2).mT @ jacobian.flatten(1, 2)
         return Curvature(
@@ -164,9 +164,11 @@ class _Counted(Bernoulli):
     def log_prob(self, z: Tensor) -> Tensor:
         return self.counts * super().log_prob(z)
 
-    def derivatives(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        residual, curvature = super().derivatives(z)
-        return self.counts * residual, self.counts * curvature
+    def residual(self, z: Tensor) -> Tensor:
+        return self.counts * super().residual(z)
+
+    def curvature(self, residual: Tensor) -> Tensor:
+        return self.counts * super().curvature(residual / self.counts.clamp(min=1))
 
     def curvature_slope(self, residual: Tensor, curvature: Tensor) -> Tensor:
         return super().curvature_slope(residual / self.counts.clamp(min=1), curvature)

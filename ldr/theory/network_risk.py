@@ -17,7 +17,8 @@ from torch.nn.functional import logsigmoid
 
 from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.inference.predictive import Mixture, log_density
-from ldr.theory.estimate import Estimate, Progress, check_effort, grid
+from ldr.progress import Progress
+from ldr.theory.estimate import Estimate, check_effort, grid
 from ldr.theory.network_learner import Network, Sample, Search, predict
 from ldr.theory.risks import EXAMPLES, MOST_TASKS, TASKS, Array, Counts, Curve, compare_learners
 

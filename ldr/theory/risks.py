@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from scipy.special import digamma
 
 from ldr.errors import LDRError
-from ldr.theory.estimate import Estimate, Progress, grid
+from ldr.progress import Progress
+from ldr.theory.estimate import Estimate, grid
 
 Array = NDArray[np.float64]
 

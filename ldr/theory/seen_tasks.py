@@ -13,8 +13,9 @@ import torch
 from scipy import stats
 
 from ldr.errors import check_at_least
+from ldr.progress import Progress
 from ldr.theory import distances
-from ldr.theory.estimate import Progress, check_effort
+from ldr.theory.estimate import check_effort
 from ldr.theory.families import Gaussian
 from ldr.theory.risks import Array, Counts, Curve, columns, tabulate
 

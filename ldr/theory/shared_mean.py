@@ -14,7 +14,8 @@ from numpy.random import Generator
 from scipy.special import log_ndtr, logsumexp, ndtri_exp
 
 from ldr.errors import check_at_least
-from ldr.theory.estimate import Progress, check_effort, grid
+from ldr.progress import Progress
+from ldr.theory.estimate import check_effort, grid
 from ldr.theory.risks import EXAMPLES, MOST_TASKS, TASKS, Array, Counts, Curve, compare_learners
 
 _DRAWS, _SWEEPS, _TEST_POINTS = 96, 8, 16

@@ -1,33 +1,26 @@
 """A table of tasks as a LightningDataModule."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from lightning import LightningDataModule
 
 from ldr.data.arrays import INPUTS
-from ldr.data.batching import BatchStream, EpisodeStream, slots_for, sweep
+from ldr.data.batching import BatchStream, EpisodeStream
 from ldr.data.corpus import prepare
 from ldr.data.datasets import Samples, read_samples
 from ldr.data.holdout import Holdout
 from ldr.data.reader import Source, read_table
 from ldr.data.roles import Roles
-from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.evaluation import few_shot
-from ldr.fitted.contents import Progress
 from ldr.fitted.model import FittedModel, load
-from ldr.model.batch import Batch
-from ldr.training import continuation, defaults
-
-_MONITORED_TASKS = 200
-_MONITORED_ROWS = 50_000
-_SCORED_ROWS = 8192
+from ldr.progress import Progress
+from ldr.training import continuation, defaults, validation
 
 
 class TaskDataModule(LightningDataModule):
@@ -160,33 +153,11 @@ class TaskDataModule(LightningDataModule):
     def train_dataloader(self) -> BatchStream:
         """The rows move to the GPU if they fit easily; otherwise each batch is sent there."""
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        tasks = self.corpus.train
-        if device.type == "cuda" and 2 * tasks.inputs.nbytes < torch.cuda.mem_get_info(device)[0]:
+        tasks = self.stream.tasks = self.corpus.train
+        needed = tasks.inputs.nbytes + tasks.labels.nbytes + tasks.order.nbytes
+        if device.type == "cuda" and 2 * needed < torch.cuda.mem_get_info(device)[0]:
             self.stream.tasks = tasks.to(device)
         return self.stream
 
-    def val_dataloader(self) -> "HeldOutBatches | list[Batch]":
-        """For fitting: a fixed sample of the tasks, so that its cost does not grow with them."""
-        corpus = self.corpus
-        if self.monitor not in corpus.held_out or not len(corpus.held_out[self.monitor].order):
-            return []
-        train, scored = map(corpus.schema.samples, (corpus.train, corpus.held_out[self.monitor]))
-        lengths = np.where(scored.lengths > 0, np.maximum(train.lengths, scored.lengths), 0)
-        order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
-        enough = np.searchsorted(lengths[order].cumsum(), _MONITORED_ROWS) + 1
-        lengths[order[min(enough, _MONITORED_TASKS) :]] = 0
-        return HeldOutBatches(train, scored, sweep(lengths, slots_for(train, _SCORED_ROWS)))
-
-
-class HeldOutBatches:
-    """Pairs of batches over the same tasks: their training rows, and the rows to score."""
-
-    def __init__(self, train: Tasks, scored: Tasks, groups: list[Indices]) -> None:
-        self.train, self.scored, self.groups = train, scored, groups
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __iter__(self) -> Iterator[tuple[Batch, Batch]]:
-        for group in self.groups:
-            yield self.train.batch(group)[0], self.scored.batch(group)[0]
+    def val_dataloader(self) -> validation.Batches:
+        return validation.held_out(self.corpus, self.monitor)

@@ -7,11 +7,13 @@ has no public hook that sees the loaders first, so this file alone touches its d
 import logging
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from lightning import Trainer
 from numpy.typing import NDArray
 
@@ -20,6 +22,10 @@ from ldr.data.roles import Examples, Roles
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
+from ldr.evaluation.scores import score
+from ldr.fitted.model import FittedModel
+from ldr.inference.ranks import Ranks
+from ldr.training import hardware
 from ldr.training.datamodule import TaskDataModule
 
 log = logging.getLogger(__name__)
@@ -34,12 +40,22 @@ class Rows:
     def __init__(self, schema: Schema, table: Table, examples: Examples | None = None) -> None:
         self.schema, self.table, self.examples = schema, table, examples
 
+    def scores(self, model: FittedModel, ranks: Ranks) -> tuple[dict[str, float], int]:
+        """Means over the rows of every rank's batch, and how many those are."""
+        names = ["log_loss"] + ["accuracy"] * (self.schema.label.likelihood == "bernoulli")
+        totals = torch.zeros(len(names) + 1, dtype=torch.float64)
+        if self.examples:
+            found = score(replace(model, schema=self.schema), self.examples, "", False).overall
+            totals += found["rows"] * totals.new_tensor([*(found[name] for name in names), 1])
+        *sums, rows = ranks.sum_(totals).tolist()
+        return {name: total / rows for name, total in zip(names, sums, strict=True)}, int(rows)
+
 
 class _Chunks:
     """Read at first use, by when Lightning has restored any checkpoint, and so the schema."""
 
-    def __init__(self, stage: str, given: Any, schema: Callable[[], Schema]) -> None:
-        self.split, self.given, self.schema = _SPLITS.get(stage), given, schema
+    def __init__(self, stage: str, given: Any, schema: Callable[[], Schema], ranks: Ranks) -> None:
+        self.split, self.given, self.schema, self.ranks = _SPLITS.get(stage), given, schema, ranks
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -63,16 +79,18 @@ class _Chunks:
                 schema = schema.with_roles(Roles(split="", classes=classes))
             splits = schema.roles.examples(table).by_split() if self.split else {}
         if self.split is None:
-            return [Rows(schema, table.where(part)) for part in _parts(np.arange(len(table)))]
+            parts = _parts(np.arange(len(table)), self.ranks)
+            return [Rows(schema, table.where(part)) for part in parts if part.any()]
         examples = splits.get(self.split) or splits.get("all")
         if examples is None:
             raise LDRError(f"{table.source} has no labelled rows whose split is {self.split}.")
-        return [Rows(schema, table, examples.where(part)) for part in _parts(examples.rows)]
+        return [Rows(schema, table, examples.where(x)) for x in _parts(examples.rows, self.ranks)]
 
 
-def _parts(rows: NDArray[np.int64]) -> list[NDArray[np.bool_]]:
-    numbers = rows // _CHUNK_ROWS
-    return [numbers == number for number in np.unique(numbers)]
+def _parts(rows: NDArray[np.int64], ranks: Ranks) -> Iterator[NDArray[np.bool_]]:
+    """This rank's share of each chunk. Every rank has as many, even if some are empty."""
+    numbers, own = rows // (_CHUNK_ROWS * ranks.size), rows % ranks.size == ranks.rank
+    return (own & (numbers == number) for number in np.unique(numbers))
 
 
 def for_fitting(trainer: Trainer, seed: int) -> TaskDataModule:
@@ -109,7 +127,8 @@ def feed(trainer: Trainer, stage: str, given: Any, schema: Callable[[], Schema])
     """Have `validate`, `test` or `predict` step through the rows of `given` that are its own."""
     if given is None:
         raise LDRError(f"Give Trainer.{stage} a TaskDataModule, a table, or data for each task.")
-    getattr(trainer, f"{stage}_loop")._data_source.instance = _Chunks(stage, given, schema)
+    chunks = _Chunks(stage, given, schema, hardware.ranks(trainer))
+    getattr(trainer, f"{stage}_loop")._data_source.instance = chunks
 
 
 def _given(source: Any) -> Any:

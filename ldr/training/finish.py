@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ldr.fitted.contents import Progress
 from ldr.fitted.final_pass import solve_heads
 from ldr.fitted.model import FittedModel
 from ldr.inference.heads import HeadInference
 from ldr.inference.memory import Memory, Recalled, information, remember
 from ldr.model.batch import Batch
 from ldr.model.prior import Prior
+from ldr.progress import Progress
 from ldr.training import continuation
 from ldr.training.datamodule import TaskDataModule
 
@@ -33,9 +33,9 @@ def finish(
     if backbone := inference.architecture.backbone:
         weights |= backbone.statistics(weights, [batch.inputs for batch in batches])
     memory = _memory(data, prior, inference, draws, batches)
-    return FittedModel(
-        **vars(solve_heads(data.corpus, inference, weights, settings, memory, progress))
-    )
+    ranks = data.stream.ranks
+    contents = solve_heads(data.corpus, inference, weights, settings, memory, progress, ranks)
+    return FittedModel(**vars(contents))
 
 
 def _memory(

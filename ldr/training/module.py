@@ -2,43 +2,36 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from lightning import LightningModule
-from torch import Tensor, nn
+from torch import nn
 
-from ldr.errors import LDRError, check_at_least, check_choice
-from ldr.evaluation.scores import score
-from ldr.fitted.adaptation import check_adaptable
-from ldr.fitted.contents import Progress
+from ldr.errors import LDRError
 from ldr.fitted.final_pass import affordable_draws
 from ldr.fitted.format import from_plain, to_plain
 from ldr.fitted.model import FittedModel
-from ldr.inference import predictive
-from ldr.inference.dynamics import Schedule, State, initial_state
-from ldr.inference.heads import SOLVERS, HeadInference
-from ldr.inference.step import Learner, step
-from ldr.model.architecture import SHARINGS, Architecture
+from ldr.inference.dynamics import Schedule, initial_state
+from ldr.inference.heads import HeadInference
+from ldr.inference.step import Learner
+from ldr.model.architecture import Architecture
 from ldr.model.batch import Batch
-from ldr.model.built_in import BUILT_IN
-from ldr.model.prior import COVARIANCES, HYPERPRIORS, Prior
-from ldr.training import continuation, defaults, feeding
+from ldr.progress import Progress
+from ldr.training import arguments, continuation, feeding, hardware, structure
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.finish import finish
 from ldr.training.monitor import Monitor, is_logging_step
+from ldr.training.trajectory import Trajectory
+from ldr.training.validation import HeldOut
 
 log = logging.getLogger(__name__)
 
-_METHOD = (
-    *("covariance", "hyperprior", "megabytes", "posterior", "solver_steps", "hyperposterior"),
-    *("learning_rate", "draws", "chains", "sharing", "deviation"),
-)
+_SMALLER_STEP = "Lower data.batch_rows, or data.task_rows if tasks are longer than a batch."
+_SMALLER_MODEL = "Lower hyperposterior.draws or model.megabytes."
 
 
 class LDRModule(LightningModule):
@@ -65,10 +58,9 @@ class LDRModule(LightningModule):
         sharing: Of the LDR between tasks, `hard`, `soft` or `none`.
         deviation: sigma_Pi under soft sharing. By default it is learned.
         megabytes: The budget for the saved model.
+        cuda_graphs: Whether a GPU replays the tanh network's step as CUDA graphs.
         seed: Fixes the starting weights and the sampler's noise.
     """
-
-    PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 
     def __init__(
         self,
@@ -88,6 +80,7 @@ class LDRModule(LightningModule):
         sharing: str = "hard",
         deviation: float | None = None,
         megabytes: float = 250.0,
+        cuda_graphs: bool = True,
         seed: int = 0,
     ) -> None:
         super().__init__()
@@ -95,16 +88,14 @@ class LDRModule(LightningModule):
         self._custom = [backbone] if isinstance(backbone, nn.Module) else []
         self.save_hyperparameters(ignore="backbone", logger=False)
         self.hparams["backbone"] = None if self._custom else backbone
-        _check_settings(self.hparams)
+        arguments.check(self.hparams)
         self.automatic_optimization = False
         self.progress: Progress | None = None
         """Told how far the final pass has come."""
-        self._structure: dict[str, Any] | None = None
+        self._structure: structure.Structure | None = None
         self._data: TaskDataModule | None = None
         self._learner: Learner | None = None
-        self._state: State | None = None
-        self._draws: list[Tensor] = []
-        self._noise_state: Tensor | None = None
+        self._trajectory: Trajectory | None = None
         self._fitted: FittedModel | None = None
 
     @property
@@ -119,31 +110,23 @@ class LDRModule(LightningModule):
 
     def architecture_for(self, data: TaskDataModule) -> Architecture:
         """The sizes that this module takes on that data."""
-        if data.init is not None:
-            return continuation.architecture(data.init, self.hparams)
-        chosen = ("hidden", "features", "direct_inputs", "sharing", "seed")
-        sizes = {name: self.hparams[name] for name in chosen}
-        backbone = self._custom[0] if self._custom else self.hparams["backbone"]
-        found = defaults.architecture(data.corpus, backbone=backbone, **sizes)
-        if len(data.corpus.holdout):
-            check_adaptable(found, "holdout_tasks")
-        return found
+        return structure.architecture(data, self.hparams, next(iter(self._custom), None))
 
     def setup(self, stage: str) -> None:
-        if self.trainer.world_size > 1:
-            raise LDRError("LDRModule trains on one device. Use Trainer(devices=1).")
-        if self.trainer.strategy.root_device.type == "mps":
-            raise LDRError("The heads need float64, which MPS lacks. Use accelerator='cpu'.")
-        check_choice("precision", self.trainer.precision, self.PRECISIONS)
+        hardware.check(self.trainer)
+        self._ranks = hardware.ranks(self.trainer)
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
-            self._data = feeding.for_fitting(self.trainer, self.hparams["seed"])
-            self._build_for(self._data)
+            self._use(feeding.for_fitting(self.trainer, self.hparams["seed"]))
             return
         given = feeding.given_data(self.trainer, stage)
-        if self._fitted is None and isinstance(given, TaskDataModule):
-            self._data = given  # a checkpoint from before the end has no heads
-        feeding.feed(self.trainer, stage, given, lambda: self._finished().schema)
+
+        def model() -> FittedModel:
+            if self._fitted is None and self._trajectory and isinstance(given, TaskDataModule):
+                self._use(given)  # a checkpoint from before the end has no heads
+            return self._finished()
+
+        feeding.feed(self.trainer, stage, given, lambda: model().schema)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """`step` moves the weights. This never gets a gradient; Lightning counts steps by it."""
@@ -162,50 +145,40 @@ class LDRModule(LightningModule):
             draws=max(1, draws // len(self.position)),
         )
         recalled = continuation.recalled(data.init, data.corpus, self.prior, self.position)
-        self._learner = Learner(self.prior, self.inference, schedule, recalled)
-        self._generator = torch.Generator(self.device).manual_seed(settings["seed"] + 1)
-        if self._state is None or self._state.step != self.global_step:
-            self._state, self._draws = initial_state(self.position.detach().clone()), []
-        else:
-            self._state = State(self._state.step, *map(self._like_position, self._state[1:]))
-            self._draws = list(map(self._like_position, self._draws))
-            # Generators on different kinds of device have states of different sizes.
-            saved = self._noise_state
-            if saved is not None and saved.shape == self._generator.get_state().shape:
-                self._generator.set_state(saved.cpu())
-        data.stream.count = self._state.step
-        self._monitor = Monitor(self._learner, self._state, data.corpus)
+        self._learner = Learner(self.prior, self.inference, schedule, recalled, self._ranks)
+        if self._trajectory is None or self._trajectory.state.step != self.global_step:
+            self._trajectory = Trajectory(initial_state(self.position.detach().clone()), [])
+        self._trajectory.continue_on(self.position, settings["seed"])
+        wanted = settings["cuda_graphs"]
+        self._graphs = hardware.graphs(self.device, self.prior.architecture) if wanted else None
+        data.stream.count = self._trajectory.state.step
+        self._monitor = Monitor(self._learner, self._trajectory.state, data.corpus)
 
     def training_step(self, batch: Batch) -> None:
-        assert self._state is not None and self._learner is not None
-        schedule, self._fitted = self._learner.schedule, None
-        if batch.inputs.dtype != self.position.dtype:
-            batch = batch.to(self.device, self.position.dtype)
-        with self._seeded(self._state.step):
-            self._state, diagnostics = step(self._learner, self._state, batch, self._generator)
-        self.position.data = self._state.refuge
+        trajectory, learner, self._fitted = self._trajectory, self._learner, None
+        assert trajectory and learner
+        advice = hardware.memory_advice("in a training step", _SMALLER_STEP)
+        with self._seeded(trajectory.state.step, self._ranks.rank), advice:
+            if batch.inputs.dtype != self.position.dtype:
+                batch = batch.to(self.device, self.position.dtype)
+            diagnostics = trajectory.advance(learner, batch, self._graphs)
+        self.position.data = trajectory.state.refuge
         self.optimizers().step()  # type: ignore[union-attr]
-        self._monitor.add(diagnostics, len(batch.inputs))
-        if schedule.keeps(self._state.step):
-            self._draws = [*self._draws, self._state.refuge][-schedule.draws :]
-        if is_logging_step(self.trainer) or self._state.step == schedule.steps:
-            self.log_dict(self._monitor.flush(self._state), batch_size=1)
+        self._monitor.add(diagnostics, len(batch.inputs) * self._ranks.size)
+        if is_logging_step(self.trainer) or trajectory.state.step == learner.schedule.steps:
+            self.log_dict(self._monitor.flush(trajectory.state), batch_size=1)
 
     def on_train_end(self) -> None:
+        self._graphs = None  # the final pass can use their memory
         self._finished()
 
-    def validation_step(self, batch: tuple[Batch, Batch] | feeding.Rows) -> None:
+    def validation_step(self, batch: HeldOut | feeding.Rows) -> None:
         """While fitting this scores the current weights alone, and afterwards the whole model."""
         if isinstance(batch, feeding.Rows):
             return self._score("val", batch)
         assert self._data is not None
-        weights = {k: w.detach().double() for k, w in self.prior.weights(self.position).items()}
-        train, scored = (part.to(self.device, torch.float64) for part in batch)
-        heads = self.inference.fit(weights, train).heads
-        mixture = self.inference.predict(weights, scored, heads)
-        losses = -predictive.log_density(mixture, scored.labels[scored.mask.bool()])
-        loss = losses.mean() + math.log(self._data.corpus.schema.label.scale)
-        self.log(f"{self._data.monitor}/log_loss", loss, batch_size=len(losses))
+        loss, rows = batch.log_loss(self.inference, self.prior.weights(self.position), self._ranks)
+        self._log_scores(self._data.monitor, {"log_loss": loss}, rows)
 
     def test_step(self, batch: feeding.Rows) -> None:
         self._score("test", batch)
@@ -218,137 +191,85 @@ class LDRModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Tensors and plain containers only, so that it loads under `weights_only`."""
-        learner, state = self._learner, self._state
-        ended = (
-            learner and state and (state.step >= learner.schedule.steps or self.trainer.should_stop)
-        )
+        learner, trajectory, ended = self._learner, self._trajectory, False
+        if learner and trajectory:
+            ended = trajectory.state.step >= learner.schedule.steps or self.trainer.should_stop
         checkpoint["ldr"] = {
             "structure": self._structure,
-            "state": state and state._asdict(),
-            "draws": self._draws,
-            "noise": self._generator.get_state() if learner else self._noise_state,
+            "trajectory": trajectory and trajectory.to_plain(),
             "model": to_plain(self._finished()) if ended or self._fitted else None,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["ldr"]
-        structure, model = saved["structure"], saved["model"]
+        saved, custom = checkpoint["ldr"], next(iter(self._custom), None)
+        sizes, trajectory, model = saved["structure"], saved["trajectory"], saved["model"]
         if self._structure is None:
-            custom = self._custom[0] if self._custom else None
-            self._build(structure, Architecture.from_json(structure["architecture"], custom))
-        self._check_structure(structure)
-        if backbone := self.inference.architecture.backbone:
+            architecture = Architecture.from_json(sizes["architecture"], custom)
+        else:
+            self._check_structure(sizes)
+            architecture = self.prior.architecture
+        if backbone := architecture.backbone:
             # The prior is centred on the weights that the run began with.
             state = checkpoint["state_dict"].items()
             own = {k.removeprefix("backbone.module."): x for k, x in state if k != "position"}
-            backbone.restore(own, structure["trained"])
-            self._build(structure, self.inference.architecture)
-        self._state = saved["state"] and State(**saved["state"])
-        self._learner, self._draws, self._noise_state = None, saved["draws"], saved["noise"]
+            backbone.restore(own, sizes["trained"])
+        if backbone or self._structure is None:
+            self._build(sizes, architecture)
+        self._learner, self._trajectory = None, trajectory and Trajectory.from_plain(trajectory)
         module = backbone.module if backbone and backbone.kind == "custom" else None
         self._fitted = model and FittedModel(**vars(from_plain(model, module)))
 
-    def _build_for(self, data: TaskDataModule) -> None:
-        architecture, corpus = self.architecture_for(data), data.corpus
-        structure = {
-            "architecture": architecture.to_json(),
-            "trained": list(architecture.backbone.centres()) if architecture.backbone else [],
-            "columns": list(corpus.schema.columns),
-            "tasks": len(corpus.train),
-            "chains": self.hparams["chains"] or defaults.chains(corpus),
-            "intercept": data.intercept,
-            "coding": corpus.schema.fingerprint(),
-        }
+    def _use(self, data: TaskDataModule) -> None:
+        """Take the data's sizes, or check that they are those taken before."""
+        architecture = self.architecture_for(data)
+        sizes = structure.describe(architecture, data, self.hparams["chains"])
         if self._structure is None:
-            self._build(structure, architecture)
-            if recalled := continuation.recalled(data.init, corpus, self.prior, self.position):
+            self._build(sizes, architecture)
+            if recalled := continuation.recalled(data.init, data.corpus, self.prior, self.position):
                 self.position.data = recalled.position
-        self._check_structure(structure)
+        self._check_structure(sizes)
+        self._data, data.stream.ranks = data, self._ranks
 
-    def _check_structure(self, structure: dict[str, Any]) -> None:
-        if structure != self._structure:
+    def _check_structure(self, sizes: structure.Structure) -> None:
+        if sizes != self._structure:
             raise LDRError("This module or checkpoint was built for other data or sizes.")
 
-    def _build(self, structure: dict[str, Any], architecture: Architecture) -> None:
+    def _build(self, sizes: structure.Structure, architecture: Architecture) -> None:
         """Make the weights, once the data or a checkpoint has given their sizes."""
-        self._structure, settings = structure, self.hparams
+        self._structure, settings = sizes, self.hparams
         self.backbone = architecture.backbone
         self.inference = HeadInference(
             architecture, settings["posterior"], settings["solver_steps"]
         )
-        self.prior = Prior(
-            architecture,
-            tuple(structure["columns"]),
-            structure["tasks"],
-            settings["covariance"],
-            settings["hyperprior"],
-            settings["deviation"],
-            structure["intercept"],
-        )
+        self.prior = structure.prior(sizes, architecture, settings)
         generator = torch.Generator().manual_seed(settings["seed"])
-        self.position = nn.Parameter(self.prior.initial_position(structure["chains"], generator))
+        self.position = nn.Parameter(self.prior.initial_position(sizes["chains"], generator))
 
     def _finished(self) -> FittedModel:
-        if self._fitted is None and self._state is not None and self._data is not None:
-            if self.hparams["hyperposterior"] == "sampled" and not self._draws:
+        if self._fitted is None and self._trajectory and self._data:
+            kept, steps = self._trajectory.draws, self._trajectory.state.step
+            if self.hparams["hyperposterior"] == "sampled" and not kept:
                 log.warning("Training stopped before its first draw, so the last weights are used.")
-            settings = {name: np.asarray(self.hparams[name]).item() for name in _METHOD}
-            settings["chains"] = len(self.position)
-            with torch.inference_mode(False), self._seeded(self._state.step):
-                self._build_for(self._data)
-                draws = list(map(self._like_position, self._draws)) or [self.position.data]
+            settings = arguments.method(self.hparams) | {"chains": len(self.position)}
+            draws = [draw.to(self.position) for draw in kept] or [self.position.data]
+            advice = hardware.memory_advice("solving the heads", _SMALLER_MODEL)
+            with torch.inference_mode(False), self._seeded(steps), advice:
                 self._fitted = finish(
                     self._data, self.prior, self.inference, draws, settings, self.progress
                 )
         return self.fitted
 
-    def _like_position(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.position) if tensor.is_floating_point() else tensor.to(self.device)
-
-    @contextmanager
-    def _seeded(self, number: int) -> Iterator[None]:
+    def _seeded(self, *keys: int) -> AbstractContextManager[None]:
         """A backbone's dropout follows the seed and the step, not the global generator."""
-        cuda = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(cuda, enabled=self.backbone is not None):
-            if self.backbone is not None:
-                seed = hash((self.hparams["seed"], number)) % 2**32
-                torch.default_generator.manual_seed(seed)
-                for device in cuda:
-                    torch.cuda.default_generators[device.index].manual_seed(seed)
-            yield
+        if self.backbone is None:
+            return nullcontext()
+        return hardware.seeded(self.device, self.hparams["seed"], *keys)
 
     def _score(self, split: str, batch: feeding.Rows) -> None:
-        model, examples = replace(self.fitted, schema=batch.schema), batch.examples
-        assert examples is not None
         with torch.autocast("cpu", enabled=False):
-            overall = score(model, examples, split, in_sample=False).overall
-        metrics = {f"{split}/{k}": overall[k] for k in ("log_loss", "accuracy") if k in overall}
-        self.log_dict(metrics, batch_size=overall["rows"])
+            self._log_scores(split, *batch.scores(self.fitted, self._ranks))
 
-
-def _check_settings(settings: Any) -> None:
-    choices = {
-        "covariance": COVARIANCES,
-        "hyperprior": HYPERPRIORS,
-        "posterior": tuple(SOLVERS),
-        "hyperposterior": ("sampled", "point"),
-        "sharing": SHARINGS,
-    }
-    for name, allowed in choices.items():
-        check_choice(name, settings[name], allowed)
-    if settings["backbone"] not in (None, "tanh", *BUILT_IN):
-        raise LDRError(
-            f"backbone must be tanh, conv, mlp or an nn.Module; got {settings['backbone']!r}."
-        )
-    for name in ("hidden", "solver_steps", "draws", "chains"):
-        check_at_least(name, settings[name], 1)
-    for name in ("features", "direct_inputs", "learning_rate", "deviation", "megabytes", "seed"):
-        check_at_least(name, settings[name], 0)
-    if settings["seed"] >= 2**63:
-        raise LDRError("seed must be below 2**63.")
-    if settings["deviation"] is not None and settings["sharing"] != "soft":
-        raise LDRError("deviation applies to sharing=soft only.")
-    if settings["hyperprior"] == "flat" and settings["hyperposterior"] == "sampled":
-        raise LDRError(
-            "A flat hyperprior leaves no proper posterior to sample. Use hyperposterior=point."
-        )
+    def _log_scores(self, split: str, scores: dict[str, float], rows: int) -> None:
+        """They are over all ranks already. `sync_dist` only keeps Lightning from advising it."""
+        named = {f"{split}/{name}": value for name, value in scores.items()}
+        self.log_dict(named, batch_size=rows, sync_dist=True)

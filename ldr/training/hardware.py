@@ -1,0 +1,61 @@
+"""What training needs to know about the devices that the Trainer has chosen."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from ldr.errors import LDRError, check_choice
+from ldr.inference.graphs import CudaRecorder, Graphs
+from ldr.inference.ranks import Ranks
+from ldr.model.architecture import Architecture
+
+PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+
+
+def check(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    # DeepSpeed's strategy is a subclass of DDP's.
+    sharded = "deepspeed" in type(strategy).__name__.lower()
+    if sharded or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
+        raise LDRError(f"LDRModule cannot use {type(strategy).__name__}. Use strategy='ddp'.")
+    if isinstance(strategy, DDPStrategy) and strategy._start_method != "popen":
+        raise LDRError("Spawned processes would keep the model to themselves. Use strategy='ddp'.")
+    if strategy.root_device.type == "mps":
+        raise LDRError("The heads need float64, which MPS lacks. Use accelerator='cpu'.")
+    check_choice("precision", trainer.precision, PRECISIONS)
+
+
+def ranks(trainer: Trainer) -> Ranks:
+    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+
+
+def graphs(device: torch.device, architecture: Architecture) -> Graphs | None:
+    """Not for a backbone: padding would reach its BatchNorm, and its code may do anything."""
+    return Graphs(CudaRecorder()) if device.type == "cuda" and not architecture.backbone else None
+
+
+@contextmanager
+def seeded(device: torch.device, *keys: int) -> Iterator[None]:
+    """The global generators follow `keys` for a while, and are then put back."""
+    cuda = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda):
+        seed = hash(keys) % 2**32
+        torch.default_generator.manual_seed(seed)
+        for each in cuda:
+            torch.cuda.default_generators[each.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def memory_advice(work: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError)
+        if not (on_gpu or isinstance(error, MemoryError) or "allocate memory" in str(error)):
+            raise
+        where = "GPU" if on_gpu else "machine"
+        raise LDRError(f"The {where} ran out of memory {work}. {remedy}") from error

@@ -1,0 +1,1 @@
+"""The measurements behind `benchmark_speed.py`."""

@@ -1,0 +1,74 @@
+"""Clocks, synthetic tasks and the row of a report."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Figure(NamedTuple):
+    what: str
+    ours: str
+    beside: str
+    result: str
+    target: str
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], Any], repeats: int = 1) -> float:
+    started = now()
+    for _ in range(repeats):
+        work()
+    return (now() - started) / repeats
+
+
+def in_turn(rounds: int, *timers: Callable[[], float]) -> list[float]:
+    """Each timer's median. They take turns, so that a busy spell falls on all of them."""
+    times = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def process(*words: str, **options: Any) -> tuple[Cost, str]:
+    """The wall time and peak resident memory of `python WORDS`, and what it printed."""
+    paths = [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    started = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, *words], stdout=subprocess.PIPE, text=True, env=variables, **options
+    )
+    printed = child.stdout.read()
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"python {' '.join(words)} failed")
+    peak = usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    return Cost(time.perf_counter() - started, peak), printed
+
+
+def tasks(lengths: Sequence[int] | np.ndarray, inputs: int) -> dict[str, np.ndarray]:
+    """Arrays of binary tasks, each a random head on four shared tanh features."""
+    rng = np.random.default_rng(0)
+    task = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    x = rng.standard_normal((len(task), inputs), np.float32)
+    features = np.tanh(x @ rng.normal(0, 1.5 * inputs**-0.5, (inputs, 4)).astype(np.float32))
+    heads = 1.5 * rng.standard_normal((len(lengths), 4), np.float32)
+    logits = np.einsum("ij,ij->i", features, heads[task])
+    return {"task": task, "x": x, "label": (rng.logistic(logits) > 0).astype(np.int8)}
