@@ -14,6 +14,11 @@ def listing(values: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
+def printable(text: str) -> str:
+    """Control characters in a user's text must not drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise LDRError(f"{setting} must be one of {', '.join(choices)}; got {value!r}.")

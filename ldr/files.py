@@ -9,6 +9,8 @@ from pathlib import Path
 
 from ldr.errors import LDRError
 
+_NAME_LENGTH = 40  # so that a draft's name is never too long
+
 
 def expand(path: str | Path) -> Path:
     """Expand ~ and, unlike `Path.expanduser`, take an unknown ~name as typed."""
@@ -21,7 +23,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
     It lies beside the target, because a rename is atomic only within one file system.
     """
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f".{target.name[:_NAME_LENGTH]}.{uuid.uuid4().hex}.tmp")
     previous = draft.with_suffix(".old")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +42,12 @@ def replacing(target: Path) -> Iterator[Path]:
             if previous.exists() and not target.exists():
                 previous.rename(target)
             remove(draft)
+
+
+def remove_drafts(target: Path) -> None:
+    """Those that a killed writer left. No other may be at work."""
+    for draft in target.parent.glob(f".{target.name[:_NAME_LENGTH]}.{'[0-9a-f]' * 32}.tmp"):
+        remove(draft)
 
 
 def write_text(target: Path, text: str) -> None:

@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
+from typing import Any
 
-from ldr import __version__
+from ldr import __version__, signals
 from ldr.cli.settings import COMMANDS
 from ldr.cli.usage import describe
-from ldr.errors import LDRError
+from ldr.errors import LDRError, check_at_least, printable
 
 _OVERVIEW = """\
 Learn what many small related data sets share, and predict for each with calibrated uncertainty.
@@ -36,17 +38,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words[0]
     arguments = _command_parser(command).parse_intermixed_args(words[1:])
     try:
-        _run(command, arguments)
+        with signals.handled(signals.interrupt):
+            _run(command, arguments)
     except (LDRError, OSError) as error:
-        print(f"ldr {command}: {error}", file=sys.stderr)
+        print(printable(f"ldr {command}: {error}"), file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print(f"ldr {command}: interrupted.", file=sys.stderr)
-        return 130
+    except signals.Interrupted as stop:
+        print(f"ldr {command}: interrupted. {stop.note}".strip(), file=sys.stderr)
+        return stop.status
     return 0
 
 
 def _run(command: str, arguments: argparse.Namespace) -> None:
+    from ldr import launcher
     from ldr.cli import compose, terminal
 
     jobs = compose.jobs(
@@ -57,12 +61,24 @@ def _run(command: str, arguments: argparse.Namespace) -> None:
         return
     # Spinning threads make many small operations twenty times slower on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    run = import_module(f"ldr.cli.{command}").run
-    with terminal.warnings_shown():
-        for number, job in enumerate(jobs):
-            if arguments.multirun:
-                terminal.say(f"\nJob {number + 1} of {len(jobs)}: {' '.join(job.overrides)}")
-            run(job.config)
+    for number, job in enumerate(jobs):
+        if arguments.multirun:
+            terminal.say(f"\nJob {number + 1} of {len(jobs)}: {' '.join(job.overrides)}")
+        devices = job.config.trainer.devices if command == "train" else None
+        check_at_least("trainer.devices", devices, 1)
+        if devices and devices > 1 and not launcher.place().launcher:
+            launcher.launch(partial(_run_job, command, job.config), devices)
+        else:
+            _run_job(command, job.config)
+
+
+def _run_job(command: str, config: Any) -> None:
+    from ldr import launcher
+    from ldr.cli import terminal
+
+    follows = command == "train" and launcher.place().rank > 0
+    with terminal.silenced() if follows else terminal.warnings_shown():
+        import_module(f"ldr.cli.{command}").run(config)
 
 
 def _parser(program: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:

@@ -49,6 +49,8 @@ def jobs(
         raise LDRError(_explain(error, command)) from error
     if not found:
         raise LDRError("The sweep is empty.")
+    if any(getattr(job.config, "resume", False) and not job.config.out for job in found):
+        raise LDRError("resume=true needs the out of the run that is to go on.")
     if multirun:
         root = found[0].config.out or fresh_folder(command)
         for number, job in enumerate(found):
@@ -57,8 +59,8 @@ def jobs(
 
 
 def to_yaml(config: Any) -> str:
-    """Without `overwrite`, which must be asked for each time."""
-    settings = {key: value for key, value in asdict(config).items() if key != "overwrite"}
+    """Without `overwrite` and `resume`, which must be asked for each time."""
+    settings = {k: value for k, value in asdict(config).items() if k not in ("overwrite", "resume")}
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 

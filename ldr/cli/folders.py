@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from ldr.errors import LDRError
-from ldr.files import expand, remove
+from ldr.files import expand, remove, remove_drafts, write_text
 
 CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
 HOLDOUT, REPORT = "holdout.csv", "adapted.csv"
 BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
 _RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, HOLDOUT, REPORT, *BUILT_IN_DATA.values(), "model")
-_PREVIOUS = "previous-run"
+_PREVIOUS, _LOCK = "previous-run", ".lock"
 
 
 def fresh_folder(command: str) -> Path:
@@ -56,7 +58,12 @@ def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
     if taken and not overwrite:
         raise LDRError(
             f"{folder} already holds a run ({', '.join(taken)}). "
-            "Choose another out, or add overwrite=true to replace it."
+            "Choose another out, or add overwrite=true to replace it"
+            + (
+                ", or resume=true to finish it."
+                if CHECKPOINT in taken and METRICS not in taken
+                else "."
+            )
         )
     a_run = holds_run(folder) or any(begins_with(folder / CONFIG, s) for s in ("out: ", "run: "))
     for name in taken:
@@ -66,29 +73,48 @@ def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, overwrite: bool, config: str) -> Iterator[None]:
+def claimed(folder: Path, overwrite: bool, config: str, resume: bool = False) -> Iterator[None]:
     """Hold `folder` for one run. A run that it replaces is set aside until this one succeeds."""
-    check_free(folder, overwrite)
+    check_free(folder, overwrite or resume)
     previous = folder / _PREVIOUS
+    with _locked(folder):
+        check_free(folder, overwrite or resume)
+        for name in _RUN:
+            remove_drafts(folder / name)
+        if not (resume and (folder / CHECKPOINT).exists()):
+            if (folder / "model").exists() and not overwrite:
+                raise LDRError(f"{folder} holds a finished run, and no checkpoint to resume from.")
+            if overwrite or resume:
+                _set_aside(folder, previous)
+        try:
+            write_text(folder / CONFIG, config)
+            yield
+        except BaseException:
+            if not holds_run(folder):  # nothing worth keeping was made, so undo the claim
+                _move_run(folder, None)
+                if previous.exists():
+                    _move_run(previous, folder)
+                    previous.rmdir()
+            raise
+        if overwrite or resume:
+            remove(previous)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock however its holder ends."""
+    lock = FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if overwrite:
-            _set_aside(folder, previous)
-        with (folder / CONFIG).open("x", encoding="utf-8") as file:  # only one run can win this
-            file.write(config)
+        lock.acquire()
+    except Timeout:
+        raise LDRError(f"Another run is using {folder}. Stop it, or choose another out.") from None
     except OSError as error:
         raise LDRError(f"Cannot write a run in {folder}: {error.strerror}.") from error
     try:
         yield
-    except BaseException:
-        if not holds_run(folder):  # nothing worth keeping was made, so undo the claim
-            _move_run(folder, None)
-            if previous.exists():
-                _move_run(previous, folder)
-                previous.rmdir()
-        raise
-    if overwrite:
-        remove(previous)
+    finally:
+        lock.release()
 
 
 def _set_aside(folder: Path, previous: Path) -> None:

@@ -94,6 +94,8 @@ class Soft(Option):
 class Trainer:
     max_steps: int | None = key(None, "training steps; by default from the data's size")
     accelerator: str = key("auto", "cpu, cuda, or auto for CUDA when present")
+    devices: int | None = key(None, "GPUs or processes a machine; by default the launcher's, or 1")
+    cuda_graphs: bool = key(True, "replay the step as CUDA graphs, where that works")
     precision: str = key("32-true", "32-true, 64-true or bf16-mixed")
     threads: int | None = key(None, "CPU threads; by default one, unless the steps are large")
     checkpoint_seconds: float = key(60.0, "the time between checkpoints")
@@ -114,6 +116,7 @@ class Train:
 
     out: str | None = key(None, "the run folder; by default a new one under runs/", verbatim=True)
     overwrite: bool = key(False, "replace a run that is already in `out`")
+    resume: bool = key(False, "go on from the checkpoint in `out`, if it has one")
     init: str | None = key(None, "an earlier run to go on learning from", verbatim=True)
     seed: int = key(0, "fixes every random number")
     likelihood: str = key("auto", "bernoulli, gaussian, or auto to choose by the labels")

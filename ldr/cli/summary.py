@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from ldr import launcher
 from ldr.cli.settings import Train
 from ldr.cli.terminal import item
 from ldr.data.array_input import ArrayInput
@@ -56,6 +57,7 @@ def model(fitted: FittedModel, config: Train, seconds: float) -> None:
     draws = f"{fitted.heads.draws} draws" if fitted.heads.draws > 1 else "one draw"
     item("Model", f"{network}, sharing {shape.sharing}, {heads}, {draws}")
     steps, device = config.trainer.max_steps, config.trainer.accelerator
+    device += f" x {size}" if (size := launcher.place().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")
 
 

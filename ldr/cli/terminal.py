@@ -1,14 +1,17 @@
 """What the commands print. Users' text is never read as markup."""
 
+import io
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ldr.errors import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,8 +26,7 @@ _SCORES = {
 
 
 def say(text: str) -> None:
-    """Control characters in a column's name must not drive the terminal."""
-    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True)
+    print(printable(text), flush=True)
 
 
 def item(title: str, text: str) -> None:
@@ -98,12 +100,23 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a live progress bar replaces it.
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+        print(printable(f"Warning: {record.getMessage()}"), file=sys.stderr)
+
+
+def warnings_shown() -> AbstractContextManager[None]:
+    return _handled_by(_Warnings(logging.WARNING))
 
 
 @contextmanager
-def warnings_shown() -> Iterator[None]:
-    logger, handler = logging.getLogger("ldr"), _Warnings(logging.WARNING)
+def silenced() -> Iterator[None]:
+    """For the ranks that would only repeat what the first one says."""
+    with _handled_by(logging.NullHandler()), redirect_stdout(io.StringIO()):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("ldr")
     logger.addHandler(handler)
     try:
         yield

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
-from ldr.cli import folders, inputs, summary, terminal
+from ldr import launcher
+from ldr.cli import folders, inputs, resuming, summary, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
 from ldr.data.digits import digits
 from ldr.data.teacher import Teacher
-from ldr.errors import check_at_least, check_choice
+from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.evaluation.scores import score
 from ldr.files import replacing, write_text
 from ldr.fitted.model import FittedModel, load
@@ -35,26 +37,33 @@ _VALIDATIONS = 10
 
 
 def run(config: Train) -> None:
-    started = time.perf_counter()
+    started, place = time.perf_counter(), launcher.place()
     out = folders.output_path(config.out, "train")
-    folders.check_free(out, config.overwrite, getattr(config.data, "path", None))
-    check_at_least("trainer.max_steps", config.trainer.max_steps, 1)
-    check_choice("trainer.precision", config.trainer.precision, hardware.PRECISIONS)
-    check_at_least("trainer.threads", config.trainer.threads, 1)
-    accelerator = runner.resolve_accelerator("trainer.accelerator", config.trainer.accelerator)
+    if not place.rank:
+        free = config.overwrite or config.resume
+        folders.check_free(out, free, getattr(config.data, "path", None))
+    config = _checked(config, place)
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
     module = _module(config, backbone)
     custom = backbone if isinstance(backbone, nn.Module) else None
     data, built_in = _data(config, load(config.init, custom) if config.init else None)
     summary.data(data.corpus, _SOURCES.get(config.data.name))
-    config = _resolved(config, out, accelerator, module, data)
+    config = _resolved(config, out, place, module, data)
+    record = resuming.record(config, data.corpus)
+    done = resuming.saved_step(out, record, data.corpus) if config.resume else 0
+    if done:
+        terminal.item("Resuming", f"from step {done:,} of {config.trainer.max_steps:,}")
+    fit = partial(_fit, config, module, data, record, done)
+    if place.rank:  # the first rank writes, scores and speaks for all
+        return fit(False, [])
 
-    with folders.claimed(out, config.overwrite, to_yaml(config)), terminal.progress_bars() as bar:
-        logger = TensorBoardLogger(
-            out / folders.EVENTS, name="", version="", default_hp_metric=False
-        )
+    claim = folders.claimed(out, config.overwrite, to_yaml(config), config.resume)
+    with claim, terminal.progress_bars() as bar:
+        # TensorBoard is told to drop the steps that a killed run logged and lost.
+        events: dict[str, Any] = {"name": "", "version": "", "purge_step": done or None}
+        logger = TensorBoardLogger(out / folders.EVENTS, default_hp_metric=False, **events)
         module.progress = bar("Solving heads")
-        _fit(config, module, data, logger, _Progress(bar("Training")))
+        fit(logger, [_Progress(bar("Training"))])
         module.fitted.save(out)
         table = getattr(config.data, "path", None) or out / folders.BUILT_IN_DATA[config.data.name]
         if built_in is not None:
@@ -83,6 +92,21 @@ def run(config: Train) -> None:
     )
 
 
+def _checked(config: Train, place: launcher.Place) -> Train:
+    """With the devices filled in."""
+    trainer = config.trainer
+    check_at_least("trainer.max_steps", trainer.max_steps, 1)
+    check_choice("trainer.precision", trainer.precision, hardware.PRECISIONS)
+    check_at_least("trainer.threads", trainer.threads, 1)
+    if trainer.devices not in (None, place.devices):
+        raise LDRError(
+            f"trainer.devices is {trainer.devices}, but {place.launcher} started {place.devices} "
+            "processes on this machine. Leave it out."
+        )
+    accelerator = runner.resolve_accelerator("trainer.accelerator", trainer.accelerator)
+    return replace(config, trainer=replace(trainer, accelerator=accelerator, devices=place.devices))
+
+
 def _settings(option: Any) -> dict[str, Any]:
     return {key: value for key, value in asdict(option).items() if key != "name"}
 
@@ -92,7 +116,9 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
     for group in ("posterior", "hyperposterior", "sharing"):
         option = getattr(config, group)
         arguments |= {group: option.name, **_settings(option)}
-    return LDRModule(seed=config.seed, **arguments)
+    module = LDRModule(seed=config.seed, cuda_graphs=config.trainer.cuda_graphs, **arguments)
+    module.checkpoints_hold_model = False  # it is saved beside them
+    return module
 
 
 def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]:
@@ -123,11 +149,11 @@ def _save_data(rows: pd.DataFrame | dict[str, Any], path: Path) -> None:
 
 
 def _resolved(
-    config: Train, out: Path, accelerator: str, module: LDRModule, data: TaskDataModule
+    config: Train, out: Path, place: launcher.Place, module: LDRModule, data: TaskDataModule
 ) -> Train:
     """The config with everything that was left to the data filled in."""
     architecture = module.architecture_for(data)
-    steps = config.trainer.max_steps or defaults.steps(data.stream, architecture)
+    steps = config.trainer.max_steps or defaults.steps(data.stream, architecture, place.size)
     threads = config.trainer.threads or defaults.threads(data.batch_rows, architecture)
     chains = config.hyperposterior.chains or defaults.chains(data.corpus)
     return replace(
@@ -139,7 +165,7 @@ def _resolved(
             config.model, hidden=architecture.hidden or None, features=architecture.features
         ),
         hyperposterior=replace(config.hyperposterior, chains=chains),
-        trainer=replace(config.trainer, max_steps=steps, accelerator=accelerator, threads=threads),
+        trainer=replace(config.trainer, max_steps=steps, threads=threads),
     )
 
 
@@ -152,7 +178,13 @@ class _Progress(Callback):
 
 
 def _fit(
-    config: Train, module: LDRModule, data: TaskDataModule, logger: TensorBoardLogger, bar: Callback
+    config: Train,
+    module: LDRModule,
+    data: TaskDataModule,
+    record: dict[str, Any],
+    done: int,
+    logger: TensorBoardLogger | bool,
+    callbacks: list[Callback],
 ) -> None:
     assert config.out is not None and config.trainer.max_steps is not None
     steps, checkpoint = config.trainer.max_steps, Path(config.out, folders.CHECKPOINT)
@@ -160,12 +192,17 @@ def _fit(
         module,
         data,
         config.trainer.threads,
+        launcher.place(),
+        checkpoint if done else None,
         accelerator=config.trainer.accelerator,
         precision=config.trainer.precision,
         max_steps=steps,
         logger=logger,
         log_every_n_steps=min(steps, 50),
-        callbacks=[bar, AtomicCheckpoint(checkpoint, config.trainer.checkpoint_seconds)],
+        callbacks=[
+            *callbacks,
+            AtomicCheckpoint(checkpoint, config.trainer.checkpoint_seconds, record),
+        ],
         check_val_every_n_epoch=None,
         val_check_interval=max(steps // _VALIDATIONS, min(steps, 50)),
     )

@@ -1,5 +1,7 @@
 """Settings that follow from the size of the data, and from nothing else about it."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -100,10 +102,10 @@ def chains(corpus: Corpus) -> int:
     return min(max(_SMALLEST_BATCH // (2 * len(corpus.train.labels)), 1), 4)
 
 
-def steps(stream: BatchStream, architecture: Architecture) -> int:
+def steps(stream: BatchStream, architecture: Architecture, ranks: int = 1) -> int:
     """Gaussian heads need one factorisation and no quadrature, so they afford more steps."""
     usual = 2400 if architecture.likelihood == "gaussian" else 1300
-    return max(usual, _FEWEST_PASSES * stream.per_pass)
+    return max(usual, math.ceil(_FEWEST_PASSES * stream.per_pass / ranks))
 
 
 def threads(rows: int, architecture: Architecture) -> int | None:

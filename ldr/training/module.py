@@ -30,9 +30,6 @@ from ldr.training.validation import HeldOut
 
 log = logging.getLogger(__name__)
 
-_SMALLER_STEP = "Lower data.batch_rows, or data.task_rows if tasks are longer than a batch."
-_SMALLER_MODEL = "Lower hyperposterior.draws or model.megabytes."
-
 
 class LDRModule(LightningModule):
     """Baxter's hierarchical model. Fit it, then use `fitted`.
@@ -92,6 +89,8 @@ class LDRModule(LightningModule):
         self.automatic_optimization = False
         self.progress: Progress | None = None
         """Told how far the final pass has come."""
+        self.checkpoints_hold_model = True
+        """Whether one from the end of training has the heads too, and so waits for them."""
         self._structure: structure.Structure | None = None
         self._data: TaskDataModule | None = None
         self._learner: Learner | None = None
@@ -157,7 +156,7 @@ class LDRModule(LightningModule):
     def training_step(self, batch: Batch) -> None:
         trajectory, learner, self._fitted = self._trajectory, self._learner, None
         assert trajectory and learner
-        advice = hardware.memory_advice("in a training step", _SMALLER_STEP)
+        advice = hardware.memory_advice("in a training step", hardware.SMALLER_STEP)
         with self._seeded(trajectory.state.step, self._ranks.rank), advice:
             if batch.inputs.dtype != self.position.dtype:
                 batch = batch.to(self.device, self.position.dtype)
@@ -170,6 +169,10 @@ class LDRModule(LightningModule):
 
     def on_train_end(self) -> None:
         self._graphs = None  # the final pass can use their memory
+        self._finished()
+
+    def on_fit_end(self) -> None:
+        """Resumed from its last step, a run never starts training, and so never ends it."""
         self._finished()
 
     def validation_step(self, batch: HeldOut | feeding.Rows) -> None:
@@ -194,10 +197,11 @@ class LDRModule(LightningModule):
         learner, trajectory, ended = self._learner, self._trajectory, False
         if learner and trajectory:
             ended = trajectory.state.step >= learner.schedule.steps or self.trainer.should_stop
+        whole = self.checkpoints_hold_model and (ended or self._fitted)
         checkpoint["ldr"] = {
             "structure": self._structure,
             "trajectory": trajectory and trajectory.to_plain(),
-            "model": to_plain(self._finished()) if ended or self._fitted else None,
+            "model": to_plain(self._finished()) if whole else None,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -252,7 +256,7 @@ class LDRModule(LightningModule):
                 log.warning("Training stopped before its first draw, so the last weights are used.")
             settings = arguments.method(self.hparams) | {"chains": len(self.position)}
             draws = [draw.to(self.position) for draw in kept] or [self.position.data]
-            advice = hardware.memory_advice("solving the heads", _SMALLER_MODEL)
+            advice = hardware.memory_advice("solving the heads", hardware.SMALLER_MODEL)
             with torch.inference_mode(False), self._seeded(steps), advice:
                 self._fitted = finish(
                     self._data, self.prior, self.inference, draws, settings, self.progress

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ldr.errors import LDRError, check_choice
+from ldr.launcher import Place
+from ldr.training import cluster, hardware
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
@@ -22,19 +25,28 @@ def resolve_accelerator(setting: str, choice: str) -> str:
     return "cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def fit(module: LDRModule, data: TaskDataModule, threads: int | None, **settings: Any) -> None:
-    """`settings` go to the Trainer."""
-    with _quiet(threads):
+def fit(
+    module: LDRModule,
+    data: TaskDataModule,
+    threads: int | None,
+    place: Place | None = None,
+    checkpoint: Path | None = None,
+    **settings: Any,
+) -> None:
+    """`settings` go to the Trainer. It goes on from the `checkpoint`, if there is one."""
+    with _quiet(threads), hardware.memory_advice("in training", hardware.SMALLER_STEP):
         trainer = Trainer(
-            devices=1,
             num_sanity_val_steps=0,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
+            **cluster.trainer_settings(place or Place(), settings["accelerator"]),
             **settings,
         )
+        # Lightning reads some relative paths as addresses, and those without `weights_only`.
+        path = checkpoint and checkpoint.resolve()
         try:
-            trainer.fit(module, datamodule=data)
+            trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=True)
         except SIGTERMException:  # which would exit with status 0
             raise SystemExit(143) from None
         except SystemExit as error:  # Lightning's answer to Ctrl-C

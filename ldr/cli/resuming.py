@@ -1,0 +1,87 @@
+"""Whether a run can go on: its data and settings must be those that it began with."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from ldr import launcher
+from ldr.cli.compose import to_yaml
+from ldr.cli.folders import CHECKPOINT
+from ldr.cli.settings import Train
+from ldr.data.corpus import Corpus
+from ldr.errors import LDRError, listing
+from ldr.training.checkpoint import read_record
+
+# These say where and how fast, and not what is computed. The data is compared by its contents.
+_FREE = (
+    *("out", "data.path", "trainer.accelerator", "trainer.devices", "trainer.threads"),
+    *("trainer.cuda_graphs", "trainer.checkpoint_seconds"),
+)
+
+
+def record(config: Train, corpus: Corpus) -> dict[str, Any]:
+    train = corpus.train
+    return {
+        "settings": to_yaml(config),
+        "processes": launcher.place().size,
+        "columns": [feature.name for feature in corpus.schema.features],
+        "coding": corpus.schema.fingerprint(),
+        "tasks": zlib.crc32("\0".join(corpus.task_ids).encode(errors="replace")),
+        "rows": len(train.order),
+        "digests": torch.from_numpy(train.digests()),
+        "order": zlib.crc32(train.order.data, zlib.crc32(train.inputs.numpy().ravel().data)),
+    }
+
+
+def saved_step(out: Path, now: dict[str, Any], corpus: Corpus) -> int:
+    """Zero if the run has no checkpoint. Raises if it cannot go on from the one that it has."""
+    if not (out / CHECKPOINT).exists():
+        return 0
+    step, before = read_record(out / CHECKPOINT)
+    changes = _changed_data(before, now, corpus) + _changed_settings(before, now)
+    if changes:
+        raise LDRError(
+            f"Cannot resume {out}, because {'; '.join(changes[:6])}. "
+            "Put that back, or start again in another out."
+        )
+    return step
+
+
+def _changed_data(before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -> list[str]:
+    if differing := sorted(set(before["columns"]) ^ set(now["columns"])):
+        return [f"only one of the tables has the features {listing(differing)}"]
+    old, new = before["digests"], now["digests"]
+    if len(old) != len(new):
+        return [f"there are {len(new):,} tasks, and there were {len(old):,}"]
+    if before["rows"] != now["rows"]:
+        return [f"there are {now['rows']:,} training rows, and there were {before['rows']:,}"]
+    if before["tasks"] != now["tasks"]:
+        return ["the tasks' ids, or their order, have changed"]
+    if before["coding"] != now["coding"]:
+        return ["the training rows have changed, and with them the coding of the columns"]
+    if changed := (old != new).nonzero().flatten()[:9].tolist():
+        return [f"the training rows of {listing(corpus.task_ids[i] for i in changed)} have changed"]
+    return ["the training rows are in another order"] if before["order"] != now["order"] else []
+
+
+def _changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    old, new = (
+        _flat(yaml.safe_load(side["settings"])) | {"the number of processes": side["processes"]}
+        for side in (before, now)
+    )
+    changed = [key for key in old | new if key not in _FREE and old.get(key) != new.get(key)]
+    return [
+        f"{key.removesuffix('.name')} is {new.get(key)}, and was {old.get(key)}" for key in changed
+    ]
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

@@ -1,0 +1,121 @@
+"""Starting a process for each device, and telling from within one which it is."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ldr import signals
+from ldr.errors import LDRError
+
+RENDEZVOUS = "LDR_RENDEZVOUS"
+"""The variable that may hold a `file://` address at which the processes meet."""
+
+_GRACE_SECONDS = 10
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    devices: int = 1
+    """The processes on each machine."""
+    launcher: str | None = None
+
+
+def place() -> Place:
+    def number(name: str) -> int:
+        return int(os.environ.get(name, 1))
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return Place(number("RANK"), number("WORLD_SIZE"), number("LOCAL_WORLD_SIZE"), "torchrun")
+    if (size := number("SLURM_STEP_NUM_TASKS")) > 1:  # which sbatch alone does not set
+        return Place(number("SLURM_PROCID"), size, size // number("SLURM_STEP_NUM_NODES"), "srun")
+    return Place()
+
+
+def launch(work: Callable[[], None], devices: int) -> None:
+    """Do `work` in so many processes, as torchrun would, but on loopback alone.
+
+    A signal is passed on to them. The first failure ends them all, and is raised here, once.
+    """
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [context.Pipe(duplex=False) for _ in range(devices)]
+        children = [
+            context.Process(target=_child, args=(work, _variables(rank, devices, folder), sender))
+            for rank, (_, sender) in enumerate(pipes)
+        ]
+
+        def forward(number: int) -> None:
+            for child in children:
+                if child.pid and child.is_alive():
+                    os.kill(child.pid, number)
+
+        with signals.handled(forward):
+            for child, (_, sender) in zip(children, pipes, strict=True):
+                child.start()
+                sender.close()
+            failures = _failures([receiver for receiver, _ in pipes], forward)
+            for child in children:
+                child.join(_GRACE_SECONDS if failures else None)
+                child.kill()
+    # The others fail in turn when one goes, so the cause is whatever has a message of its own.
+    explained = [f for f in failures if isinstance(f, LDRError | OSError | signals.Interrupted)]
+    if failures:
+        raise (explained or failures)[0]
+
+
+def _failures(receivers: list[Any], forward: Callable[[int], None]) -> list[BaseException]:
+    """Waits for every process's outcome; after a failure, only for a while."""
+    failures: list[BaseException] = []
+    while receivers and (ready := wait(receivers, _GRACE_SECONDS if failures else None)):
+        for receiver in [each for each in receivers if each in ready]:
+            receivers.remove(receiver)
+            try:
+                outcome = receiver.recv()
+            except EOFError:
+                outcome = LDRError("A training process was killed, perhaps for want of memory.")
+            if outcome is not None:
+                failures.append(outcome)
+                forward(signal.SIGTERM)
+    return failures
+
+
+def _variables(rank: int, devices: int, folder: str) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    usual = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": max((os.cpu_count() or 1) // devices, 1),
+    }
+    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": devices}
+    meeting = {"TORCHELASTIC_RUN_ID": "ldr", RENDEZVOUS: f"file://{Path(folder, 'store')}"}
+    return {name: str(value) for name, value in {**usual, **os.environ, **own, **meeting}.items()}
+
+
+def _child(work: Callable[[], None], variables: dict[str, str], sender: Any) -> None:
+    def follow_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    os.environ.update(variables)
+    threading.Thread(target=follow_parent, daemon=True).start()
+    outcome: BaseException | None = None
+    try:
+        signals.handle(signals.interrupt)
+        work()
+    except (LDRError, OSError, signals.Interrupted) as error:
+        outcome = error
+    except Exception:
+        outcome = RuntimeError(f"Rank {variables['RANK']} failed:\n{traceback.format_exc()}")
+    signals.handle(lambda _: None)
+    sender.send(outcome)

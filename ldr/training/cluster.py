@@ -1,0 +1,50 @@
+"""This process's place among those that a launcher started, and the Trainer's settings for it."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy
+
+from ldr.errors import LDRError
+from ldr.launcher import RENDEZVOUS, Place
+
+
+def trainer_settings(place: Place, accelerator: str) -> dict[str, Any]:
+    if place.size == 1:  # whatever a surrounding SLURM job was given
+        return {"devices": 1, "plugins": [LightningEnvironment()]}
+    if accelerator == "cuda" and (found := torch.cuda.device_count()) < place.devices:
+        raise LDRError(
+            f"{place.devices} processes on this machine need a GPU each, and torch sees {found}. "
+            "Lower trainer.devices, or the launcher's count."
+        )
+    slurm = place.launcher == "srun"
+    if slurm and "SLURM_NTASKS_PER_NODE" not in os.environ:
+        raise LDRError("Give SLURM --ntasks-per-node, with one task for each GPU.")
+    environment = SLURMEnvironment(auto_requeue=False) if slurm else TorchElasticEnvironment()
+    strategy = _Strategy(cluster_environment=environment, broadcast_buffers=False)
+    return {
+        "devices": place.devices,
+        "num_nodes": place.size // place.devices,
+        "strategy": strategy,
+    }
+
+
+class _Strategy(DDPStrategy):
+    """Can meet through a file. Lightning's own meeting point listens on every interface."""
+
+    def setup_distributed(self) -> None:
+        if (address := os.environ.get(RENDEZVOUS)) and not torch.distributed.is_initialized():
+            torch.distributed.init_process_group(
+                self._get_process_group_backend(),
+                address,
+                world_size=self.world_size,
+                rank=self.global_rank,
+                device_id=self.root_device if self.root_device.type == "cuda" else None,
+            )
+        super().setup_distributed()
