@@ -26,6 +26,8 @@ Learn what many small related data sets share, and predict for each with calibra
 
 `ldr COMMAND --help` lists a command's settings."""
 
+_LESS_MEMORY = "Parquet takes less than text, and a folder of .npy files is read as it is needed."
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives status 2 and a message, with no traceback."""
@@ -42,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _run(command, arguments)
     except (LDRError, OSError) as error:
         print(printable(f"ldr {command}: {error}"), file=sys.stderr)
+        return 2
+    except MemoryError:
+        print(f"ldr {command}: the machine ran out of memory. {_LESS_MEMORY}", file=sys.stderr)
         return 2
     except signals.Interrupted as stop:
         print(f"ldr {command}: interrupted. {stop.note}".strip(), file=sys.stderr)

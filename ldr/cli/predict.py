@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 import pandas as pd
+import pyarrow.parquet
 
 from ldr.cli import terminal
 from ldr.cli.folders import check_replaceable, output_path
@@ -57,7 +58,7 @@ def _holds_predictions(path: Path) -> bool:
         if path.stat().st_size == 0:
             return path.is_file()
         if _is_parquet(path):
-            return _are_ours(list(pd.read_parquet(path).columns))
+            return _are_ours(pyarrow.parquet.read_schema(path).names)
         return _are_ours(list(pd.read_csv(path, sep=_separator(path), nrows=0).columns))
     except (OSError, ValueError):
         return False

@@ -32,7 +32,7 @@ from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 _SOURCES = {"teacher": "the teacher environment", "digits": "scikit-learn's digits"}
-_IN_SAMPLE_INPUTS, _IN_SAMPLE_PAIRS = 1 << 25, 1 << 20
+_IN_SAMPLE_ROWS, _IN_SAMPLE_INPUTS, _IN_SAMPLE_PAIRS = 1 << 17, 1 << 25, 1 << 20
 _VALIDATIONS = 10
 
 
@@ -217,7 +217,7 @@ def _scores(
     if not held_out:
         ((name, rows),) = splits.items()
         # A sample, where coding the rows again or setting each against every class is costly.
-        most = _IN_SAMPLE_INPUTS // max(len(model.schema.owners), 1)
+        most = min(_IN_SAMPLE_ROWS, _IN_SAMPLE_INPUTS // max(len(model.schema.owners), 1))
         if model.schema.roles.layout == "classes":
             most = min(most, _IN_SAMPLE_PAIRS // len(model.tasks))
         splits = {name: rows.where(np.random.default_rng(0).permutation(len(rows)) <= most)}

@@ -85,7 +85,8 @@ def prepare(
         schema = Schema(roles, codings, label, table.decimal)
 
     def tasks(part: Examples, known: pd.Index) -> Tasks:
-        numbers = known.get_indexer(part.tasks).astype(np.int64)
+        places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each
+        numbers = known.get_indexer(named).astype(np.int64)[places]
         # Unknown tasks are coded too, so that their bad rows fail now, and then dropped.
         numbers[numbers < 0] = len(known)
         coded = schema.tasks(part, numbers, len(known) + 1, warn=False)

@@ -55,11 +55,13 @@ class Numeric:
         reach = 5 * (high - low) or np.inf
         tamed = present.clip(low - reach, high + reach)  # an outlier must not set the scale
         centre, scale = tamed.mean(), tamed.std() or 1.0
-        distinct = np.unique(present)
+        distinct = _distinct(present)
         if len(distinct) <= 2:  # a rare flag would otherwise become a large input
             scale = np.ptp(distinct) / 2 or 1.0
         standard = (tamed - centre) / scale
-        skewed = len(distinct) > 5 and (abs(np.mean(standard**3)) > 1 or np.mean(standard**4) > 6)
+        square = standard * standard
+        skew, kurtosis = square @ standard / len(square), square @ square / len(square)
+        skewed = len(distinct) > 5 and (abs(skew) > 1 or kurtosis > 6)
         knots = _normal_scores(present) if skewed else []
         missing = 1 - len(present) / len(values)
         return cls(name, float(centre), float(scale), knots, missing, date_format)
@@ -75,7 +77,8 @@ class Numeric:
         if self.missing:
             # Small, since that a value is missing usually says less than the value would.
             inputs.append(0.5 * (np.isnan(values) - self.missing))
-        out[:] = np.nan_to_num(np.column_stack(inputs))
+        for number, each in enumerate(inputs):
+            out[:, number] = np.where(np.isnan(each), 0, each)
         return 0
 
 
@@ -135,10 +138,9 @@ def fit_feature(table: Table, column: str, categorical: bool) -> Numeric | Categ
             "is not a number, unlike the rest of the column. Correct it, leave it empty, "
             "or list the column in data.categorical.",
         )
-    distinct = len(pd.unique(values))
-    if distinct < 2:
+    if len(_distinct(values)) < 2:
         return "empty" if np.isnan(values).all() else "constant"
-    if _ID_NAME.fullmatch(column) and distinct == len(values) and (values % 1 == 0).all():
+    if _ID_NAME.fullmatch(column) and (values % 1 == 0).all() and pd.Index(values).is_unique:
         return "an identifier"
     return Numeric.fit(column, values, date_format)
 
@@ -146,11 +148,17 @@ def fit_feature(table: Table, column: str, categorical: bool) -> Numeric | Categ
 def fit_codes(table: Table, column: str) -> list[Category]:
     """A few distinct integers may be a count or a category's codes. The model gets both."""
     values, _ = table.numbers(column)
-    distinct = pd.unique(values[~np.isnan(values)])
+    distinct = _distinct(values[~np.isnan(values)])
     if not 3 <= len(distinct) <= _MOST_CODES or (distinct % 1).any():
         return []
     shares = table.classes(column).value_counts(normalize=True).sort_index()
     return [Category(column, list(shares.index), shares.tolist(), coded=True)]
+
+
+def _distinct(values: Array) -> Array:
+    """All of them; or, if there are more than could be codes, enough to show that."""
+    some = pd.unique(values[:: len(values) // 100 + 1])
+    return some if len(some) > _MOST_CODES else pd.unique(values)
 
 
 def _mostly_numbers(numbers: Array, words: int) -> bool:

@@ -22,13 +22,13 @@ class BinaryLabel:
     positive: str
 
     def encode(self, table: Table, column: str) -> NDArray[np.float64]:
-        classes = table.classes(column)
+        codes, classes = table.coded_classes(column)
         known = [self.negative, self.positive]
-        if (unknown := ~classes.isin(known)).any():
+        if (unknown := ~classes.isin(known).to_numpy()).any():
             table.refuse(
-                column, unknown, f"is not one of the two training labels, {listing(known)}."
+                column, unknown[codes], f"is not one of the two training labels, {listing(known)}."
             )
-        return np.asarray(classes == self.positive, np.float64)
+        return np.asarray(classes == self.positive, np.float64)[codes]
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ def has_label(table: Table, column: str) -> NDArray[np.bool_]:
 def fit_label(table: Table, column: str, likelihood: str, positive: str | None) -> Label:
     """Two values mean Bernoulli and other numbers Gaussian, unless `likelihood` says otherwise."""
     check_choice("likelihood", likelihood, ("auto", "bernoulli", "gaussian"))
-    classes = table.classes(column)
-    seen = sorted(classes.unique())
+    seen = sorted(table.coded_classes(column)[1].unique())
     _, stray = table.numbers(column)
     where = f"{table.source}, column {column!r}"
     if likelihood != "gaussian" and len(seen) <= 2:

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 from torch import Tensor
 
 from ldr.data.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
@@ -81,8 +82,20 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    # Nullable types keep long integer ids exact beside an empty cell.
-    frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+    def nullable(kind: pa.DataType) -> Any:
+        """Keeps long integer ids exact beside an empty cell."""
+        if pa.types.is_integer(kind):
+            return pd.api.types.pandas_dtype(
+                str(kind).replace("uint", "UInt").replace("int", "Int")
+            )
+        text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        return pd.StringDtype("pyarrow") if text else None
+
+    table = pyarrow.parquet.read_table(path, use_pandas_metadata=True, pre_buffer=False)
+    # Column by column, so that the table is never held twice.
+    frame = table.to_pandas(types_mapper=nullable, split_blocks=True, self_destruct=True)
+    del table
+    pa.default_memory_pool().release_unused()
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
 
@@ -192,7 +205,8 @@ def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     """Trim the names, drop saved indexes and other nameless columns, and number the rows."""
     names = pd.Index([str(name).strip() for name in frame.columns])
     named = [not _UNNAMED.fullmatch(name.lower()) for name in names]
-    frame = frame.set_axis(names, axis=1).loc[:, named]
+    frame = frame.set_axis(names, axis=1)
+    frame = frame if all(named) else frame.loc[:, named]
     if (twice := frame.columns.duplicated()).any():
         raise LDRError(f"{source} has more than one column named {listing(frame.columns[twice])}.")
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))

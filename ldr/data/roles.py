@@ -14,6 +14,7 @@ from ldr.errors import LDRError, listing
 
 log = logging.getLogger(__name__)
 
+_SPLITS = ("all", "train", "val", "test")
 _OTHER_LAYOUTS = "For a label column for each task use data.labels, and for classes data.classes."
 
 
@@ -28,7 +29,7 @@ class Examples:
     tasks: pd.Index
     labels: Table
     """One column."""
-    splits: NDArray[np.str_]
+    splits: pd.Categorical
     """`train`, `val` or `test`; or `all` where the table has no split."""
 
     def __len__(self) -> int:
@@ -40,10 +41,11 @@ class Examples:
 
     @property
     def for_training(self) -> NDArray[np.bool_]:
-        return np.isin(self.splits, ("train", "all"))
+        return self.splits.isin(("train", "all"))
 
     def where(self, chosen: ArrayLike) -> "Examples":
-        chosen = np.asarray(chosen)
+        if (chosen := np.asarray(chosen)).all():
+            return self
         used = np.bincount(self.rows[chosen], minlength=len(self.table)) > 0
         rows = (used.cumsum() - 1)[self.rows[chosen]]
         labels, splits = self.labels.where(chosen), self.splits[chosen]
@@ -51,7 +53,7 @@ class Examples:
 
     def by_split(self) -> dict[str, "Examples"]:
         """The splits that have any, the one for training first."""
-        masks = {name: self.splits == name for name in ("all", "train", "val", "test")}
+        masks = {name: self.splits == name for name in _SPLITS}
         return {name: self.where(mask) for name, mask in masks.items() if mask.any()}
 
 
@@ -132,13 +134,15 @@ class Roles:
         read = {"long": self._long, "wide": self._wide, "classes": self._classes}[self.layout]
         table, rows, tasks, labels = read(table.unpacked(self.labels or ()))
         column = self.split_column(table)
-        splits = pd.Series("all", table.frame.index)
+        codes = np.zeros(len(table), np.int8)
         if column is not None:
-            splits = table.text(column).str.lower().map(SPLITS)
-            if (unknown := splits.isna()).any():
+            places, words = pd.factorize(table.text(column))
+            codes = pd.Index(_SPLITS).get_indexer(words.str.lower().map(SPLITS))[places]
+            if (unknown := codes < 0).any():
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
         cells = replace(table, frame=labels, arrays={})
-        return Examples(table, rows, pd.Index(tasks), cells, splits.to_numpy("U5")[rows])
+        splits = pd.Categorical.from_codes(codes[rows], pd.Index(_SPLITS))
+        return Examples(table, rows, pd.Index(tasks), cells, splits)
 
     def _long(self, table: Table) -> tuple[Table, NDArray, pd.Series, pd.DataFrame]:
         totals = table.text(self.task_column(table)).str.fullmatch("(grand )?total:?", case=False)

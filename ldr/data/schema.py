@@ -15,6 +15,7 @@ from ldr.data.features import Category, Numeric, fit_codes, fit_feature
 from ldr.data.labels import BinaryLabel, Label, NumericLabel
 from ldr.data.reader import Source, read_table
 from ldr.data.roles import Examples, Roles
+from ldr.data.storage import allocate
 from ldr.data.table import Table
 from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, listing
@@ -87,7 +88,7 @@ class Schema:
         return replace(self, roles=roles)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
-        inputs = np.empty((len(table), sum(f.width for f in self.features)), np.float32)
+        inputs = allocate(len(table), sum(feature.width for feature in self.features))
         start = 0
         for feature in self.features:
             column = self._locate(feature, table)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from ldr.errors import LDRError, listing
@@ -51,7 +52,9 @@ class Table:
         return len(self.frame)
 
     def where(self, rows: ArrayLike) -> "Table":
-        return replace(self, frame=self.frame.loc[np.asarray(rows)])
+        """The rows that a mask marks."""
+        rows = np.asarray(rows)
+        return self if rows.all() else replace(self, frame=self.frame.loc[rows])
 
     @property
     def names(self) -> list[str]:
@@ -123,6 +126,8 @@ class Table:
     def text(self, column: str) -> pd.Series:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""
         cells = self.frame[column]
+        if cells.dtype.kind in "iu":  # pandas would make a Python string of each
+            cells = cells.convert_dtypes(dtype_backend="pyarrow").astype(pd.ArrowDtype(pa.string()))
         try:
             text = cells.astype("string[pyarrow]")
         except (TypeError, ValueError) as error:
@@ -155,9 +160,18 @@ class Table:
 
     def classes(self, column: str) -> pd.Series:
         """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
-        values, _ = self.numbers(column)
-        numbers = Table(pd.DataFrame({column: values + 0.0}, self.frame.index), "").text(column)
-        return numbers.where(~np.isnan(values), self.words(column).str.lower())
+        codes, names = self.coded_classes(column)
+        return names.take(codes).set_axis(self.frame.index)
+
+    def coded_classes(self, column: str) -> tuple[NDArray[np.intp], pd.Series]:
+        """`classes` as each row's place among the distinct cells, and the spelling of those."""
+        cells = self.frame[column]
+        cells = cells if cells.dtype.kind in "fiu" else self.text(column)
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        few = Table(pd.DataFrame({column: distinct}), self.source, self.decimal)
+        values, _ = few.numbers(column)
+        numbers = Table(pd.DataFrame({column: values + 0.0}), "").text(column)
+        return codes, numbers.where(~np.isnan(values), few.words(column).str.lower())
 
     def finite_numbers(self, column: str, problem: str) -> NDArray[np.float64]:
         """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""

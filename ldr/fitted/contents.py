@@ -40,12 +40,12 @@ class Contents:
 
     def task_numbers(self, table: Table) -> Indices:
         """Each row's position in `tasks`, or -1."""
-        ids = pd.Index(self.schema.roles.task_ids(table))
+        places, ids = pd.factorize(self.schema.roles.task_ids(table))
         numbers = self.tasks.index.get_indexer(ids)
         if table.frame[self.schema.roles.task_column(table)].dtype.kind == "f":
             # A float cannot say whether it was typed as 7 or as 7.0.
             numbers = np.where(numbers < 0, self.tasks.index.get_indexer(ids + ".0"), numbers)
-        return numbers.astype(np.int64)
+        return numbers.astype(np.int64)[places]
 
     def example_numbers(self, examples: Examples) -> Indices:
         if self.schema.roles.layout == "wide":

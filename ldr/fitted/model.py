@@ -98,7 +98,7 @@ class FittedModel(Contents):
             answer = self._wide if roles.layout == "wide" else self._most_probable
             columns = answer(table, *self._chosen(tasks), progress)
         files = {"file": table.frame["file"]} if table.images else {}
-        return pd.DataFrame(files | columns, index=table.frame.index)
+        return pd.DataFrame(files | columns, index=table.frame.index, copy=False)
 
     def _wide(
         self, table: Table, ids: pd.Index, numbers: Indices, progress: Progress | None

@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 from torch import nn
 
 from ldr import LDRModule, TaskDataModule
+from ldr.data.teacher import Teacher
 from ldr.training import runner
 from speed.timing import Figure, in_turn, now, seconds, tasks
 
@@ -84,3 +85,20 @@ def long_tasks(device: str) -> Iterator[Figure]:
     long, short = in_turn(3, *timers)
     what, beside = "a step on 4 tasks of a million rows", f"{_ms(short)} with 10,000 rows"
     yield Figure(what, _ms(long), beside, f"{long / short:.2f}x", "at most 2x")
+
+
+def capture(device: str) -> Iterator[Figure]:
+    data = TaskDataModule(Teacher().sample(0)[0].query("split == 'train'"))
+    timers = [partial(step_seconds, data, device, cuda_graphs=on) for on in (True, False)]
+    captured, eager = in_turn(3, *timers)
+    what, beside = "a captured step of the default model", f"{_ms(eager)} eagerly"
+    yield Figure(what, _ms(captured), beside, f"{eager / captured:.1f}x faster", "3x")
+
+
+def throughput(device: str) -> Iterator[Figure]:
+    rows = 1 << 21
+    data = TaskDataModule(tasks([ROWS] * (2 * rows // ROWS), INPUTS), batch_rows=rows)
+    for precision in ("32-true", "bf16-mixed"):
+        time = step_seconds(data, device, precision, posterior="laplace", **BAXTER)
+        what, rate = f"a laplace step on {rows:,} rows, {precision}", rows / time / 1e6
+        yield Figure(what, _ms(time), "", f"{rate:.0f} million rows a second", "200 million")

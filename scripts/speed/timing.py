@@ -14,6 +14,14 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# A child's peak starts from its parent's size, so a small process stands between.
+_METER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.check_call(sys.argv[1:])
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 class Figure(NamedTuple):
     what: str
@@ -51,16 +59,13 @@ def process(*words: str, **options: Any) -> tuple[Cost, str]:
     """The wall time and peak resident memory of `python WORDS`, and what it printed."""
     paths = [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    started = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, *words], stdout=subprocess.PIPE, text=True, env=variables, **options
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [sys.executable, "-c", _METER, sys.executable, *words]
+    printed = subprocess.check_output(command, text=True, env=variables, **options).splitlines()
+    elapsed, peak = map(float, printed.pop().split())
+    return Cost(elapsed, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)), "\n".join(
+        printed
     )
-    printed = child.stdout.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"python {' '.join(words)} failed")
-    peak = usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-    return Cost(time.perf_counter() - started, peak), printed
 
 
 def tasks(lengths: Sequence[int] | np.ndarray, inputs: int) -> dict[str, np.ndarray]:

@@ -1,0 +1,67 @@
+"""Measure the figures of docs/performance.md, and print them as a Markdown table.
+
+Run it on an idle machine. `startup`, `million` and `beyond_memory` run the `ldr` command, and so need
+Hydra; `race` needs Pyro and the table teacher.csv. The others need neither, nor any data.
+"""
+
+import argparse
+import os
+import platform
+import sys
+from importlib import import_module
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # a bare copy is enough
+
+import torch
+
+# Each benchmark is a function in a module of scripts/speed.
+HOMES = {
+    "overhead": "steps",
+    "long_tasks": "steps",
+    "capture": "steps",
+    "throughput": "steps",
+    "new_heads": "new_heads",
+    "race": "race",
+    "growth": "scale",
+    "skew": "scale",
+    "million": "scale",
+    "beyond_memory": "scale",
+    "startup": "startup",
+}
+USUAL = {
+    "cpu": ["overhead", "long_tasks", "new_heads", "growth", "skew", "startup"],
+    "cuda": ["overhead", "capture", "throughput", "new_heads"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(HOMES))
+    parser.add_argument("--device", choices=USUAL, default="cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--teacher", type=Path, help="teacher.csv, for `race`")
+    arguments = parser.parse_args()
+    device, names = arguments.device, arguments.names or USUAL[arguments.device]
+    if unknown := set(names) - set(HOMES):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    if "race" in names and not arguments.teacher:
+        parser.error("race needs --teacher")
+    if {"capture", "throughput"} & set(names) and device != "cuda":
+        parser.error("capture and throughput need --device cuda")
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU")
+
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
+    torch.set_num_threads(arguments.threads)
+    card = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
+    print(f"{card}, {arguments.threads} of {os.cpu_count()} threads, torch {torch.__version__}\n")
+    print("| what | ldr | beside | result | target |\n" + "| --- " * 5 + "|")
+    for name in names:
+        benchmark = getattr(import_module(f"speed.{HOMES[name]}"), name)
+        for figure in benchmark(device, *([arguments.teacher] if name == "race" else [])):
+            print(f"| {' | '.join(figure)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

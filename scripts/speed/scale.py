@@ -1,0 +1,123 @@
+"""How time and memory grow with the data. Every run has a process of its own."""
+
+import json
+import resource
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from lightning import Callback
+
+from ldr import LDRModule, TaskDataModule
+from ldr.training import runner
+from speed.timing import Figure, now, process, tasks
+
+_INPUTS = 16
+_SIZES = {
+    "base": [16] * 10_000,
+    "10x the tasks": [16] * 100_000,
+    "10x the rows": [160] * 10_000,
+    "even": [108] * 10_000,
+    "skewed": [1_000_000] + [8] * 10_000,
+}
+
+
+class _Marks(Callback):
+    def on_train_start(self, *_: Any) -> None:
+        self.first = now()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.last = now()
+
+
+def _measure(size: str, device: str) -> dict[str, float]:
+    """Steps enough for one pass, were the rows spread evenly; then the final pass on one draw."""
+
+    def fit(lengths: list[int]) -> tuple[float, float]:
+        data, marks = TaskDataModule(tasks(lengths, _INPUTS), batch_rows=8192), _Marks()
+        module, steps = (
+            LDRModule(hidden=32, features=8, draws=1, chains=1),
+            sum(lengths) // 8192 + 2,
+        )
+        settings = {"accelerator": device, "logger": False, "callbacks": [marks]}
+        runner.fit(module, data, None, max_steps=steps, **settings)
+        return marks.last - marks.first, now() - marks.last
+
+    def peak() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+    fit([4] * 4)  # so that imports and first calls count for neither size
+    before = peak()
+    epoch, heads = fit(_SIZES[size])
+    return {"an epoch": epoch, "the final pass": heads, "memory": peak() - before}
+
+
+def _compared(size: str, other: str, device: str, target: str, beside: dict) -> Iterator[Figure]:
+    for name, value in _in_a_process(size, device).items():
+        unit, result = "MB" if name == "memory" else "s", f"{value / beside[name]:.2f}x"
+        ours, theirs = f"{value:.3g} {unit}", f"{beside[name]:.3g} {unit}, {other}"
+        yield Figure(f"{name}, {size}", ours, theirs, result, target)
+
+
+def _in_a_process(size: str, device: str) -> dict[str, float]:
+    return json.loads(process("-m", "speed.scale", size, device)[1])
+
+
+def growth(device: str) -> Iterator[Figure]:
+    base = _in_a_process("base", device)
+    for size in ("10x the tasks", "10x the rows"):
+        yield from _compared(size, "10,000 tasks of 16 rows", device, "at most 12x", base)
+
+
+def skew(device: str) -> Iterator[Figure]:
+    yield from _compared("skewed", "even", device, "at most 2x", _in_a_process("even", device))
+
+
+def million(device: str) -> Iterator[Figure]:
+    """The commands themselves, on their defaults."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, run = Path(folder, "rows.parquet"), Path(folder, "run")
+        columns = tasks([16] * 1_000_000, _INPUTS)
+        pd.DataFrame(columns.pop("x")).add_prefix("x").assign(**columns).to_parquet(path)
+        commands = {
+            "train and save": ["train", f"out={run}", f"trainer.accelerator={device}"],
+            "load and predict": ["predict", f"run={run}", f"out={folder}/predictions.parquet"],
+        }
+        for name, words in commands.items():
+            cost, _ = process("-m", "ldr", *words, f"data.path={path}")
+            what, took = f"a million tasks: {name}", f"{cost.seconds:.0f} s"
+            yield Figure(what, took, "", f"{cost.gigabytes:.2f} GB", "under 6 GB")
+        size = sum(file.stat().st_size for file in (run / "model").iterdir())
+        yield Figure("a million tasks: the model on disk", "", "", f"{size / 1e9:.2f} GB", "")
+
+
+def beyond_memory(device: str) -> Iterator[Figure]:
+    """The limit is on all memory that no file backs, which is what the system cannot take back."""
+    rows, width, limit = 500_000, 2048, 2_500_000_000
+    with tempfile.TemporaryDirectory() as folder:
+        small = tasks([100] * (rows // 100), _INPUTS)
+        wide = np.lib.format.open_memmap(f"{folder}/x.npy", "w+", np.float32, (rows, width))
+        for start in range(0, rows, 10_000):
+            wide[start : start + 10_000] = np.tile(
+                small["x"][start : start + 10_000], width // _INPUTS
+            )
+        for name in ("task", "label"):
+            np.save(f"{folder}/{name}.npy", small[name])
+        words = [f"data.path={folder}", f"out={folder}/run", "trainer.accelerator=cpu"]
+        cost, _ = process(
+            *("-m", "ldr", "train", *words, "trainer.max_steps=100", "hyperposterior.draws=1"),
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (limit, limit)),
+        )
+    what, beside = (
+        f"100 steps on a {wide.nbytes / 1e9:.1f} GB array",
+        f"a limit of {limit / 1e9} GB",
+    )
+    yield Figure(what, f"{cost.seconds:.0f} s", beside, "trains", "trains")
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(*sys.argv[1:])))
