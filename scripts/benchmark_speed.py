@@ -1,7 +1,7 @@
 """Measure the figures of docs/performance.md, and print them as a Markdown table.
 
-Run it on an idle machine. `startup`, `million` and `beyond_memory` run the `ldr` command, and so need
-Hydra; `race` needs Pyro and the table teacher.csv. The others need neither, nor any data.
+Run it on an idle machine. `startup`, `million` and `beyond_memory` run the `ldr` command, and so
+need Hydra; `race` needs Pyro and the table teacher.csv. The others need neither, nor any data.
 """
 
 import argparse

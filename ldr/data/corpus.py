@@ -10,7 +10,7 @@ import pandas as pd
 
 from ldr.data.holdout import Holdout, held_out
 from ldr.data.labels import fit_label
-from ldr.data.roles import Examples, Roles
+from ldr.data.roles import Examples, Roles, distinct
 from ldr.data.schema import Schema, fit_features
 from ldr.data.table import Table
 from ldr.data.tasks import Tasks
@@ -74,7 +74,7 @@ def prepare(
     if rows is None:
         kind = "labelled rows whose split is train" if splits else "labelled rows"
         raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
-    ids, left_out = rows.tasks.unique(), dict[str, str]()
+    ids, left_out = distinct(rows.tasks), dict[str, str]()
     if roles.layout == "classes":
         splits = _known_classes(splits, ids, likelihood != "gaussian" and positive is None)
     if schema is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ldr.data.roles import Examples
+from ldr.data.roles import Examples, distinct
 from ldr.errors import LDRError, listing
 
 Holdout = float | str | Sequence[str] | None
@@ -18,9 +18,9 @@ def held_out(
     """Marks the examples of those tasks. None of them is one that an earlier run has `seen`."""
     if holdout is None:
         return np.zeros(len(examples), bool)
-    trained = examples.tasks[examples.for_training].unique()
+    trained = distinct(examples.tasks[examples.for_training])
     if isinstance(holdout, str) and holdout == "unseen":
-        chosen = list(examples.tasks.difference(trained).difference(list(seen)))
+        chosen = list(distinct(examples.tasks).difference(trained).difference(list(seen)))
         if not chosen:
             raise LDRError("data.holdout_tasks=unseen, but every task has training rows.")
     elif isinstance(holdout, str) or np.ndim(holdout) == 0:
@@ -34,7 +34,7 @@ def held_out(
         chosen = list(new[order[:count]])
     else:
         chosen = [str(task) for task in holdout]  # type: ignore[union-attr]
-        if unknown := sorted(set(chosen) - set(examples.tasks.unique())):
+        if unknown := sorted(set(chosen) - set(distinct(examples.tasks))):
             raise LDRError(f"data.holdout_tasks lists {listing(unknown)}, which are not tasks.")
         if known := sorted(set(chosen) & set(seen)):
             raise LDRError(f"data.holdout_tasks lists {listing(known)}, which init has seen.")

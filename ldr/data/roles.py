@@ -18,6 +18,11 @@ _SPLITS = ("all", "train", "val", "test")
 _OTHER_LAYOUTS = "For a label column for each task use data.labels, and for classes data.classes."
 
 
+def distinct(ids: pd.Index) -> pd.Index:
+    """`Index.unique` would make a Python string of every entry, and keep them."""
+    return pd.Index(ids.array.unique())
+
+
 @dataclass(frozen=True)
 class Examples:
     """Labelled cells. In a wide table several of them share a row."""

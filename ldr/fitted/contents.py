@@ -49,5 +49,6 @@ class Contents:
 
     def example_numbers(self, examples: Examples) -> Indices:
         if self.schema.roles.layout == "wide":
-            return self.tasks.index.get_indexer(examples.tasks).astype(np.int64)
+            places, ids = pd.factorize(examples.tasks)
+            return self.tasks.index.get_indexer(ids).astype(np.int64)[places]
         return self.task_numbers(examples.table)

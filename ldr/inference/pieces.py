@@ -7,6 +7,7 @@ variational ones (Bui, Nguyen, Swaroop and Turner, 2018).
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from ldr.model.batch import Batch
 from ldr.model.likelihoods import LIKELIHOODS
 
 _MOST_SWEEPS = 20
-_TOLERANCE = 1e-3  # nats that a sweep moved the head; it leaves far less
+_TOLERANCE = 0.01  # nats that a sweep moved the head; it leaves far less
 
 
 def fit_in_pieces(
@@ -28,13 +29,14 @@ def fit_in_pieces(
     start: Heads | None = None,
 ) -> Fit:
     """As `inference.fit` on the batches `piece(0)` to `piece(count - 1)`, were they one."""
-    heads, evidence, residual = inference.fit(weights, piece(0), start)
     if count == 1:
-        return Fit(heads, evidence, residual)
+        return inference.fit(weights, piece(0), start)
+    quick = replace(inference, posterior="laplace")  # the first sweep need only come close
+    heads, evidence, residual = quick.fit(weights, piece(0), start)
     prior = start or _standard(heads)
     sites = [_natural(heads) - _natural(prior)]
     for number in range(1, count):
-        earlier, (heads, gained, _) = heads, inference.fit(weights, piece(number), heads)
+        earlier, (heads, gained, _) = heads, quick.fit(weights, piece(number), heads)
         sites.append(_natural(heads) - _natural(earlier))
         evidence = evidence + gained
     if LIKELIHOODS[inference.architecture.likelihood].quadratic:  # each update was exact
@@ -51,7 +53,7 @@ def fit_in_pieces(
         moved = _squared_length(heads.mean - before.mean, heads) / 2
         if not (moved > _TOLERANCE).any():
             break
-    return Fit(heads, evidence + _log_normaliser(heads), torch.maximum(residual, moved))
+    return Fit(heads, evidence + _log_normaliser(heads), residual + moved * (moved > _TOLERANCE))
 
 
 def _standard(like: Heads) -> Heads:

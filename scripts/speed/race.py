@@ -55,7 +55,7 @@ def _model(x: torch.Tensor, y: torch.Tensor) -> None:
 
 
 def _pyro_seconds(table: pd.DataFrame, seed: int, rate: float, spread: bool, limit: float) -> float:
-    """Steps alone are timed, up to the first check that passes. `spread` gives the LDR a variance."""
+    """Steps alone are timed, up to the first check that passes. `spread` makes the LDR random."""
 
     def grid(split: str) -> tuple[torch.Tensor, torch.Tensor]:
         rows = table[table["split"] == split].sort_values("task", kind="stable")

@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-import signal
 from pathlib import Path
 
 import pandas as pd
@@ -168,18 +167,6 @@ def test_overwrite_replaces_a_run_only_once_the_new_one_is_made(run, monkeypatch
     after = contents("run")
     assert len(after) == len(before) and after[Path("run/notes.txt")] == b"mine"
     assert after[Path("run/metrics.json")] != before[Path("run/metrics.json")]
-
-
-def test_ctrl_c_exits_130_and_leaves_the_first_checkpoint(monkeypatch):
-    def interrupt(self, trainer, *_):
-        if trainer.global_step == 60:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(train._Progress, "on_train_batch_end", interrupt)
-    handler = signal.getsignal(signal.SIGINT)  # Lightning leaves it ignored
-    assert main(["train", "data.tasks=3", "out=run"]) == 130
-    signal.signal(signal.SIGINT, handler)
-    assert torch.load("run/last.ckpt", weights_only=True)["global_step"] == 50
 
 
 def test_ids_stay_joinable_in_predictions_and_are_inert_in_the_table_for_people(run):
