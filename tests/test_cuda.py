@@ -1,51 +1,104 @@
 """Runs only on a GPU, and needs neither Hydra nor any data. `scripts/gpu_check.py` calls it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import ldr
+from ldr.data.batching import BatchStream
 from ldr.data.digits import digits
-from ldr.inference.dynamics import State
+from ldr.inference.dynamics import Schedule, State
+from ldr.inference.graphs import CudaRecorder, Graphs
+from ldr.inference.heads import HeadInference
 from ldr.inference.step import log_posterior, step
 from tests.support import fit, log_loss, small_learner, table
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
+HEADS = pytest.mark.parametrize(
+    "head", [("laplace", "bernoulli"), ("variational", "bernoulli"), ("laplace", "gaussian")]
+)
+ONE_GPU = {"accelerator": "cuda", "devices": 1}
+
 
 @pytest.mark.parametrize("lengths", [[2, 3], [2, 30]], ids=["dual", "primal"])
 @pytest.mark.parametrize("sharing", ["hard", "soft", "none"])
-@pytest.mark.parametrize(
-    "head", [("laplace", "bernoulli"), ("variational", "bernoulli"), ("laplace", "gaussian")]
-)
+@HEADS
 def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, lengths):
     learner, state, tasks = small_learner(lengths, *head, sharing, covariance="full")
     expected = log_posterior(learner, state.position, tasks.batch(np.arange(2))[0])[:2]
     learner.prior.cuda()
     state = State(0, *(field.cuda() for field in state[1:]))
-    batch, _ = tasks.to(torch.device("cuda")).batch(np.arange(2))
+    tasks = tasks.to(torch.device("cuda"))
+    batch, _ = tasks.batch(np.arange(2))
     actual = log_posterior(learner, state.position, batch)[:2]
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3, check_device=False)
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.01, check_device=False)  # TF32
+    step(learner, state, batch)  # which fills the caches
     torch.cuda.set_sync_debug_mode("error")
     try:
-        step(learner, step(learner, state, batch)[0], batch)
+        for _ in range(2):
+            state, _ = step(learner, state, tasks.batch(np.arange(2))[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
+def run(learner, state, tasks, graphs):
+    learner = replace(learner, prior=learner.prior.cuda(), schedule=Schedule(40, True, 0.05))
+    state = State(0, *(field.cuda() for field in state[1:]))
+    stream = BatchStream(tasks.to(torch.device("cuda")), 1000, 40, seed=0)
+    generator = torch.Generator("cuda").manual_seed(0)
+    for number in range(12):
+        state, _ = step(learner, state, stream.batch(number), generator, graphs)
+    return state.position
+
+
+@HEADS
+@pytest.mark.parametrize("sharing", ["hard", "soft", "none"])
+def test_a_captured_run_is_the_eager_one(head, sharing):
+    problem, graphs = small_learner([2, 5, 50], *head, sharing), Graphs(CudaRecorder())
+    torch.testing.assert_close(run(*problem, graphs), run(*problem, None), atol=0.02, rtol=0)
+    assert len(graphs) == 3 and not graphs.failed
+
+
+def test_work_that_waits_for_the_host_runs_eagerly_and_leaves_the_gpu_usable(caplog):
+    def waits(x):
+        return x * x.sum().item()
+
+    graphs = Graphs(CudaRecorder())
+    found = [graphs(waits, torch.full((2,), i, device="cuda")).sum().item() for i in range(5)]
+    assert found == [4 * i * i for i in range(5)] and caplog.text.count("eagerly") == 1
+    assert torch.randn(2, device="cuda").isfinite().all()
+
+
+def test_rows_that_are_streamed_give_the_model_of_rows_on_the_device(monkeypatch):
+    frame, settings = table(6, 80), {"hyperposterior": "point", "using": ONE_GPU}
+    expected = fit(frame, **settings).fitted.predict(frame)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    pd.testing.assert_frame_equal(fit(frame, **settings).fitted.predict(frame), expected, atol=0.01)
+
+
+def test_a_full_gpu_names_the_setting_to_lower(monkeypatch):
+    monkeypatch.setattr(HeadInference, "evidence", lambda *_: torch.empty(2**40, device="cuda"))
+    with pytest.raises(ldr.LDRError, match=r"data\.batch_rows"):
+        fit(table(), steps=1, using=ONE_GPU)
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_a_model_trained_on_the_gpu_predicts_on_the_cpu(precision):
-    frame, settings = table(6, 80), {"accelerator": "cuda", "devices": 1, "precision": precision}
-    model = fit(frame, steps=100, using=settings).fitted
+def test_a_model_trained_on_the_gpu_predicts_on_the_cpu(precision, caplog):
+    frame = table(6, 80)
+    model = fit(frame, steps=100, using=ONE_GPU | {"precision": precision}).fitted
+    assert "eagerly" not in caplog.text
     model.save("run")
     pd.testing.assert_frame_equal(ldr.load("run").predict(frame), model.predict(frame))
     assert log_loss(model, frame) < 0.55
 
 
 def test_a_backbone_trains_on_the_gpu_and_adapts_on_the_cpu():
-    data, settings = digits(), {"accelerator": "cuda", "devices": 1}
+    data = digits()
     known = {name: values[data["digit"] < 9] for name, values in data.items()}
     sizes = {"hidden": 16, "features": 12}
-    model = fit(known, data={"classes": "digit"}, using=settings, **sizes).fitted.adapt(data)
+    model = fit(known, data={"classes": "digit"}, using=ONE_GPU, **sizes).fitted.adapt(data)
     assert (model.predict(data)["task"].astype(int) == data["digit"]).mean() > 0.8

@@ -9,7 +9,7 @@ from ldr.cli import folders, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.inputs import model_and_table
 from ldr.cli.settings import Adapt
-from ldr.errors import check_choice
+from ldr.errors import check_choice, listing
 from ldr.evaluation.scores import score
 from ldr.files import write_text
 from ldr.fitted.adaptation import MODES, adapt
@@ -40,7 +40,7 @@ def run(config: Adapt) -> None:
     terminal.item("Tasks", f"{counts}, in {seconds:.2g} s; the model has {len(adapted.tasks):,}")
     for task, row in report.head(_LISTED_TASKS).iterrows():
         evidence = f", {row['rows']:,} rows, log evidence {row['evidence']:.1f}" * (row["rows"] > 0)
-        terminal.item("", f"{task}: {row['status']}{evidence}")
+        terminal.item("", f"{listing([task])}: {row['status']}{evidence}")
     if test is not None:
         terminal.scores(metrics)
     terminal.item("Report", str(out / folders.REPORT))

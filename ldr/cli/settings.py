@@ -43,7 +43,7 @@ class TeacherData(Data):
 
 @dataclass
 class TableData(Data):
-    path: str = key(REQUIRED, "a CSV, Parquet, .npz or .npy file, or a folder", verbatim=True)
+    path: str = key(REQUIRED, "CSV, Excel, Parquet, .npz, .npy, or a folder", verbatim=True)
     task: str = key("task", "the column of task ids", verbatim=True)
     label: str = key("label", "the column to predict", verbatim=True)
     labels: list[str] | None = key(None, "[a,b]: a label column for each task", verbatim=True)
@@ -130,7 +130,7 @@ class Train:
 
 @dataclass
 class NewRows:
-    path: str = key(REQUIRED, "a CSV, Parquet, .npz or .npy file, or a folder", verbatim=True)
+    path: str = key(REQUIRED, "CSV, Excel, Parquet, .npz, .npy, or a folder", verbatim=True)
     task: str | None = key(None, "the column of task ids; by default the run's", verbatim=True)
     decimal: str | None = key(None, "the decimal mark, where that is in doubt", verbatim=True)
 

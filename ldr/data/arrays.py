@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from ldr.data import limits
 from ldr.data.table import Table
 from ldr.errors import LDRError
 
@@ -32,7 +33,10 @@ def read_arrays(path: Path) -> Table:
                 arrays[file.stem if path.is_dir() else INPUTS] = loaded
             else:
                 with loaded:
+                    limits.check_archive(file)
                     arrays |= loaded
+        except LDRError:
+            raise
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise LDRError(
                 f"Cannot read {file}: it is damaged, or it holds Python objects, which are never "

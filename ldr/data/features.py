@@ -1,6 +1,7 @@
 """How a column becomes inputs of unit scale. Each coding is fitted on training rows alone."""
 
 import itertools
+import logging
 import re
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 from ldr.data.table import Table
 from ldr.errors import LDRError
+
+log = logging.getLogger(__name__)
 
 Array = NDArray[np.float64]
 
@@ -177,6 +180,11 @@ def _fit_category(table: Table, column: str, insist: bool) -> Category | str:
         return "an identifier or free text"
     # Inputs are dense, so a long table affords fewer levels.
     most = min(MOST_LEVELS, max(32, 2**27 // len(table)))
+    if len(counts) > most:
+        log.warning(
+            f"{table.source}, column {column!r}: only the {most:,} commonest of its "
+            f"{len(counts):,} levels are told apart. The others get the average level."
+        )
     counts = counts.nlargest(most).sort_index()
     return Category(column, list(counts.index), (counts / counts.sum()).tolist())
 

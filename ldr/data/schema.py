@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ldr.data import limits
 from ldr.data.array_input import ArrayInput
 from ldr.data.features import Category, Numeric, fit_codes, fit_feature
 from ldr.data.labels import BinaryLabel, Label, NumericLabel
@@ -179,6 +180,16 @@ def fit_features(
     fitted = {name: fit(name) for name in wanted if name not in skipped}
     kept = [feature for feature in fitted.values() if not isinstance(feature, str)]
     kept += [codes for f in kept if isinstance(f, Numeric) for codes in fit_codes(table, f.name)]
+    _check_levels(table, [feature for feature in kept if isinstance(feature, Category)])
     # Heads see a prefix of the inputs, so wide categories and arrays go last.
     kept.sort(key=lambda feature: 0 if isinstance(feature, Numeric) else feature.width)
     return kept, {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
+
+
+def _check_levels(table: Table, categories: list[Category]) -> None:
+    texts = sorted((c for c in categories if not c.coded), key=lambda c: -c.width)
+    if (levels := sum(category.width for category in texts)) > limits.LEVELS:
+        raise LDRError(
+            f"{table.source}: the categorical columns have {levels:,} levels in all, and the limit "
+            f"is {limits.LEVELS:,}. List some in data.ignore, such as {texts[0].name!r}."
+        )

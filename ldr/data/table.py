@@ -147,6 +147,10 @@ class Table:
         cells = self.frame[column]
         if cells.dtype.kind in "fiu":
             return cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool)
+        if self.decimal == "." and isinstance(cells.dtype, pd.StringDtype):
+            plain = _as_floats(cells.mask(cells == ""))
+            if plain is not None:  # the usual case, at a tenth of the cost
+                return plain, np.zeros(len(cells), bool)
         text = self.text(column).str.lower()
         missing = text.isin(_MISSING + _NO_NUMBER)
         decimal = decimal_mark(text) or self.decimal

@@ -27,8 +27,8 @@ class TaskDataModule(LightningDataModule):
     """The tasks' data, which is read and checked at once.
 
     Args:
-        table: A data frame, a dict of arrays, or the path of a CSV, Parquet, .npz or .npy file or
-            of a folder of .npy files or images.
+        table: A data frame, a dict of arrays, or the path of a CSV, Excel, Parquet, .npz or .npy
+            file or of a folder of .npy files or images.
         task: The column of task ids.
         label: The column to predict.
         labels: Instead of those two, a wide table's label columns, each of which is a task.

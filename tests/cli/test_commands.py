@@ -176,3 +176,29 @@ def test_ids_stay_joinable_in_predictions_and_are_inert_in_the_table_for_people(
         assert main(["evaluate", "run=run", "data.path=new.csv", "out=scores"]) == 0
     assert list(pd.read_parquet("p.parquet")["task"].unique()[:2]) == ["=1+1", "007"]
     assert list(pd.read_csv("scores/tasks.csv")["task"][:2]) == ["'=1+1", "007"]
+
+
+def test_a_home_folder_and_a_sheet_can_be_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    FRAME.to_excel("患者 [1].xlsx", sheet_name="a, b", index=False)
+    path = "data.path=~/患者 [1].xlsx/a, b"
+    assert main(["train", path, "out=~/run", *QUICK]) == 0
+    assert main(["predict", "run=~/run", path, "out=~/患者 [1].xlsx", "overwrite=true"]) == 2
+    assert main(["predict", "run=~/run", path, "out=~/p.csv"]) == 0
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), ldr.load("run").predict(FRAME))
+
+
+def test_users_text_drives_neither_the_terminal_nor_tensorboard_nor_a_file_name(capsys):
+    sly = "../\x1b[2J[red]<img src=x>![a](b)"
+    frame = FRAME.rename(columns={"x1": sly}).replace("t0", sly)
+    frame.to_csv(path := "\x1b[2J.csv", index=False)
+    assert main(["train", f"data.path={path}", f"data.features=['{sly}']", "out=run", *QUICK]) == 0
+    assert main(["adapt", "run=run", f"data.path={path}", "out=next"]) == 0
+    assert main(["train", f"data.path={path}", "data.label=absent"]) == 2
+    printed = capsys.readouterr()
+    assert "\x1b" not in printed.out + printed.err
+    assert "[red]<img" in printed.out and "[red]<img" in printed.err
+    assert not [found for found in Path().rglob("*") if "red" in found.name]
+    # Only the text plugin renders Markdown.
+    events = EventAccumulator("run/tensorboard").Reload()
+    assert not events.Tags()["tensors"] and "<img" not in str(events.Tags())

@@ -103,7 +103,11 @@ def swapped(frame, one, other):
         (FRAME[12:], [], "5 tasks, and there were 6"),
         (FRAME.replace("t1", "other"), [], "ids"),
         (FRAME.assign(x1=FRAME["x1"] + 1), [], "coding of the columns"),
-        (FRAME.assign(label=FRAME["label"] ^ (FRAME.index == 13) * 1), [], "rows of 't1' have changed"),
+        (
+            FRAME.assign(label=FRAME["label"] ^ (FRAME.index == 13) * 1),
+            [],
+            "rows of 't1' have changed",
+        ),
         (swapped(FRAME, 0, 1), [], "training rows"),
         (FRAME, ["out="], "needs the out"),
     ],

@@ -60,3 +60,19 @@ def test_digests_ignore_row_order_and_notice_a_changed_label():
     assert (shuffled.digests() == before).all()
     tasks.labels[tasks.order[0]] += 1
     assert (tasks.digests() == before).tolist() == [False, True]
+
+
+def test_long_tasks_that_share_rows_draw_the_same_ones_and_each_as_often():
+    rows = np.tile(np.arange(50), 3)
+    tasks = Tasks.group(torch.arange(50.0)[:, None], torch.ones(150), np.arange(150) // 50, 3, rows)
+    stream = BatchStream(tasks, batch_rows=10, task_rows=10, seed=0)
+    drawn = torch.stack([stream.batch(i).inputs.flatten() for i in range(1000)])
+    assert drawn.shape == (1000, 10)
+    assert (drawn.flatten().long().bincount() - 200).abs().max() < 50
+
+
+def test_a_batch_is_assembled_on_the_device_that_holds_the_rows():
+    """A meta tensor has no values, so the host cannot have waited for any."""
+    stream = BatchStream(ragged([3, 5, 90]).to(torch.device("meta")), 200, task_rows=10, seed=0)
+    batch = stream.batch(0)
+    assert all(field.is_meta for field in batch) and batch.inputs.shape == (18, 3)

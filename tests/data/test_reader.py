@@ -1,8 +1,11 @@
 """A table gives the same tensors however it was saved."""
 
 import gzip
+import io
+from datetime import datetime
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -20,6 +23,13 @@ FRAME.loc[[2], "colour"] = None
 
 def text(frame=FRAME, **options):
     return frame.to_csv(**{"index": False} | options)
+
+
+def excel(sheets, **options):
+    with pd.ExcelWriter(file := io.BytesIO()) as writer:
+        for name, frame in sheets.items():
+            frame.to_excel(writer, sheet_name=name, **{"index": False} | options)
+    return file.getvalue()
 
 
 SAVED = {
@@ -40,6 +50,8 @@ SAVED = {
     "a total": f"{text()}Total,,1,2,,1500\n".encode(),
     "quoted": text(quoting=1).encode(),
     "gzip": gzip.compress(text().encode()),
+    "excel": excel({"rows": FRAME}),
+    "excel with notes": excel({"notes": FRAME[["x1"]], "rows": FRAME}, startrow=3, index=True),
     "parquet": FRAME.to_parquet(),
     "parquet with an index": FRAME.set_index("task").to_parquet(),
 }
@@ -61,6 +73,38 @@ def test_every_form_gives_the_same_tasks(form):
 def test_a_partitioned_parquet_folder():
     FRAME.to_parquet("parts", partition_cols=["task"])
     assert prepare(read_table("parts"), Roles()).task_ids == ["t0", "t1", "t2", "t3"]
+
+
+@pytest.mark.parametrize("ids", [["007", "7"], pd.array([7, 10], "Int64")])
+def test_a_partitions_name_is_text_and_stray_files_are_passed_over(ids):
+    pd.DataFrame({"task": ids, "x": [1, 2]}).to_parquet("dt=1", partition_cols=["task"])
+    for name in ("_SUCCESS", "README.md"):
+        Path("dt=1", name).write_text("done")
+    found = read_table("dt=1")
+    assert sorted(Roles().task_ids(found)) == sorted(map(str, ids)) and len(found.names) == 2
+
+
+def test_a_workbook_with_two_tables_needs_its_sheet_named():
+    with pytest.raises(LDRError, match=r"'March', 'April', as in data\.path=table/March"):
+        read(excel({"March": FRAME, "April": FRAME[:5]}))
+    assert len(read_table("table/april")) == 5
+    with pytest.raises(LDRError, match="no sheet 'May'"):
+        read_table("table/May")
+
+
+def test_a_workbooks_cells_are_read_as_they_are_shown():
+    book = openpyxl.Workbook()
+    book.active.append(["task", "x", "share", "day", "note"])
+    book.active.append([7, 1.234, 0.07, datetime(2024, 2, 1), 'a,"b"\nc'])
+    book.active.append([1.234, 2.345, 0.5, datetime(2024, 2, 2, 12)])
+    book.active["A2"].number_format = "000"
+    book.active["C2"].number_format = book.active["C3"].number_format = "0%"
+    book.save("book.xlsx")
+    found = read_table("book.xlsx", usual_decimal=",")
+    assert list(Roles().task_ids(found)) == ["007", "1.234"]
+    assert [found.numbers(name)[0].tolist() for name in ("x", "share")] == [[1.234, 2.345], [7, 50]]
+    assert list(found.text("day")) == ["2024-02-01", "2024-02-02T12:00:00"]
+    assert list(found.text("note")) == ['a,"b"\nc', ""]
 
 
 def test_task_ids_are_text_as_typed():
@@ -122,8 +166,10 @@ def test_a_doubtful_comma_is_refused_until_it_is_settled():
         (b"\x89PNG\0\0", "not a text table"),
         (SAVED["gzip"][:50], "Cannot read"),
         (SAVED["parquet"][:200], "Cannot read"),
+        (SAVED["excel"][:2000], "damaged"),
+        (SAVED["excel"].replace(b"sheet1.xml", b"sheet1.xmm", 1), "Cannot read the workbook"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_by_its_cause(content, message):
     with pytest.raises(LDRError, match=message):

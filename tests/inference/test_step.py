@@ -109,3 +109,22 @@ def test_the_heads_stay_in_float32_under_bf16(posterior):
         mixed, solution = learner.heads.evidence(weights, batch)
     assert solution.mean.dtype == torch.float32 and not solution.info.any()
     torch.testing.assert_close(mixed, exact, rtol=0.01, atol=0)
+
+
+def test_only_the_ldr_multiplies_coarsely_forward_and_backward():
+    learner, state, tasks = small_learner([20] * 3, "variational")
+    batch, products = tasks.batch(np.arange(3))[0], []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__.split(".")[0] in ("mm", "bmm", "baddbmm", "matmul"):
+                hidden = any(4 in x.shape[-2:] for x in (*args, result))
+                products.append((hidden, result.dtype, torch.backends.cuda.matmul.fp32_precision))
+            return result
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    with torch.autocast("cpu", torch.bfloat16), Products():
+        log_posterior(learner, state.position, batch)
+    assert set(products) == {(True, torch.bfloat16, "tf32"), (False, torch.float32, "ieee")}
+    assert torch.backends.cuda.matmul.fp32_precision == before

@@ -9,6 +9,8 @@ import ldr
 from ldr.data.reader import read_table
 from ldr.evaluation.scores import evaluate
 from ldr.inference import step
+from ldr.inference.heads import HeadInference
+from ldr.training import hardware
 from ldr.training.checkpoint import AtomicCheckpoint
 from tests.support import fit, table, trainer
 
@@ -105,3 +107,24 @@ def test_misuse_is_explained():
         trainer(1).fit(ldr.LDRModule(), torch.utils.data.DataLoader([0]))
     with pytest.raises(ldr.LDRError, match="other data"):
         trainer(1).fit(fit(FRAME, steps=1), ldr.TaskDataModule(FRAME, ignore=["x1"]))
+    with pytest.raises(ldr.LDRError, match="strategy='ddp'"):
+        hardware.check(trainer(1, strategy="ddp_spawn", devices=2))
+
+
+def on_the_gpu(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB")
+
+
+@pytest.mark.parametrize(
+    ("place", "failure", "message"),
+    [
+        ("evidence", on_the_gpu, r"GPU ran out of memory in a training step.*data\.batch_rows"),
+        ("evidence", lambda *_: torch.empty(2**55), "machine ran out of memory"),
+        ("fit", on_the_gpu, r"solving the heads.*hyperposterior\.draws"),
+    ],
+    ids=["step", "host", "final pass"],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(place, failure, message, monkeypatch):
+    monkeypatch.setattr(HeadInference, place, failure)
+    with pytest.raises(ldr.LDRError, match=message):
+        fit(FRAME, steps=1)
