@@ -6,7 +6,17 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["model", "inference", "data", "fitted", "evaluation", "theory", "training", "cli"]
+LAYERS = [
+    "model",
+    "inference",
+    "data",
+    "fitted",
+    "evaluation",
+    "planning",
+    "theory",
+    "training",
+    "cli",
+]
 LOWEST_USER = {"pandas": "data", "lightning": "training", "hydra": "cli", "omegaconf": "cli"}
 
 

@@ -5,9 +5,8 @@ import shlex
 import time
 from dataclasses import replace
 
-from ldr.cli import folders, terminal
+from ldr.cli import folders, inputs, terminal
 from ldr.cli.compose import to_yaml
-from ldr.cli.inputs import model_and_table
 from ldr.cli.settings import Adapt
 from ldr.errors import check_choice, listing
 from ldr.evaluation.scores import score
@@ -22,7 +21,8 @@ def run(config: Adapt) -> None:
     check_choice("mode", config.mode, MODES)
     out = folders.output_path(config.out, "adapt")
     folders.check_free(out, config.overwrite, config.data.path)
-    model, table, reading = model_and_table(config, config.data)
+    model = inputs.model(config)
+    table, reading = inputs.table(model, config.data)
     with terminal.progress_bars() as bar:
         started = time.perf_counter()
         adapted, report = adapt(model, table, reading, config.mode, bar("Solving heads"))

@@ -37,13 +37,16 @@ def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
     return module
 
 
-def model_and_table(config: UsesRun, data: NewRows) -> tuple[FittedModel, Table, Schema]:
-    """And the schema that reads the table, whose columns `data` may name otherwise than the run."""
+def model(config: UsesRun) -> FittedModel:
     if not isinstance(config.backbone, dict | None):
         raise LDRError("Name the module's class with backbone._target_=package.Class.")
-    model = load(config.run, backbone(config.backbone, "backbone"))
+    return load(config.run, backbone(config.backbone, "backbone"))
+
+
+def table(model: FittedModel, data: NewRows) -> tuple[Table, Schema]:
+    """And the schema that reads it, since `data` may name the columns otherwise than the run."""
     roles = ("task", "label", "split", "labels", "classes")
     names = {role: getattr(data, role, None) for role in roles}
     header = replace(model.schema.roles, task=data.task or model.schema.roles.task)
-    table = model.schema.with_roles(header).read(data.path, data.decimal)
-    return model, table, model.schema.for_table(table, **names)
+    found = model.schema.with_roles(header).read(data.path, data.decimal)
+    return found, model.schema.for_table(found, **names)

@@ -7,9 +7,8 @@ from typing import Literal
 import pandas as pd
 import pyarrow.parquet
 
-from ldr.cli import terminal
+from ldr.cli import inputs, terminal
 from ldr.cli.folders import check_replaceable, output_path
-from ldr.cli.inputs import model_and_table
 from ldr.cli.settings import Predict
 from ldr.data.labels import BinaryLabel
 from ldr.files import replacing
@@ -23,7 +22,8 @@ def run(config: Predict) -> None:
         out /= "predictions.csv"
     if out.exists():
         check_replaceable(out, config.overwrite or _holds_predictions(out), config.data.path)
-    model, table, reading = model_and_table(config, config.data)
+    model = inputs.model(config)
+    table, reading = inputs.table(model, config.data)
     with terminal.progress_bars() as bar:
         predictions = replace(model, schema=reading).predict_table(
             table, config.tasks, bar("Predicting")

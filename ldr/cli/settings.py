@@ -164,13 +164,41 @@ class Predict(UsesRun):
 
 @dataclass
 class Evaluate(UsesRun):
-    """Score a run on a table's test rows, or on all its labelled rows if it has no split.
+    """Score a run on a table's test rows, beside tuned baselines, and write a report.
 
     ldr evaluate run=RUN data.path=FILE out=DIR
     """
 
-    out: str | None = key(None, "a folder for the scores; by default under runs/", verbatim=True)
+    out: str | None = key(None, "a folder for the report; by default under runs/", verbatim=True)
+    baselines: bool = key(True, "tune simple models on the training rows, and compare")
+    seed: int = key(0, "fixes the baselines' folds")
     data: LabelledRows = field(default_factory=LabelledRows)
+
+
+@dataclass
+class TrainingRows(LabelledRows):
+    path: str = key("", "the table that the run learned from, if it has moved", verbatim=True)
+
+
+@dataclass
+class Cost:
+    task: float | None = key(None, "of one more task with its rows; by default that of the rows")
+    row: float = key(1.0, "of one more labelled row")
+    budget: float | None = key(None, "by default what doubling the rows would cost")
+
+
+@dataclass
+class Plan(UsesRun):
+    """Forecast what more tasks, or more rows for each, would do to held-out loss.
+
+    ldr plan run=RUN out=DIR
+    ldr plan run=RUN cost.task=200 cost.row=10 cost.budget=50000
+    """
+
+    out: str | None = key(None, "a folder for the plan; by default under runs/", verbatim=True)
+    seed: int = key(0, "fixes the simulated tasks")
+    cost: Cost = field(default_factory=Cost)
+    data: TrainingRows = field(default_factory=TrainingRows)
 
 
 @dataclass
@@ -230,6 +258,7 @@ COMMANDS: dict[str, type] = {
     "train": Train,
     "predict": Predict,
     "evaluate": Evaluate,
+    "plan": Plan,
     "adapt": Adapt,
     "bounds": Bounds,
     "curves": Curves,

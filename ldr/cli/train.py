@@ -16,13 +16,13 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from ldr import launcher
-from ldr.cli import folders, inputs, resuming, summary, terminal
+from ldr.cli import dashboard, folders, inputs, resuming, summary, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
 from ldr.data.digits import digits
 from ldr.data.teacher import Teacher
 from ldr.errors import LDRError, check_at_least, check_choice
-from ldr.evaluation.scores import score
+from ldr.evaluation.scores import Scores, score
 from ldr.files import replacing, write_text
 from ldr.fitted.model import FittedModel, load
 from ldr.progress import Progress
@@ -59,9 +59,7 @@ def run(config: Train) -> None:
 
     claim = folders.claimed(out, config.overwrite, to_yaml(config), config.resume)
     with claim, terminal.progress_bars() as bar:
-        # TensorBoard is told to drop the steps that a killed run logged and lost.
-        events: dict[str, Any] = {"name": "", "version": "", "purge_step": done or None}
-        logger = TensorBoardLogger(out / folders.EVENTS, default_hp_metric=False, **events)
+        logger = dashboard.begin(out / folders.EVENTS, done)
         module.progress = bar("Solving heads")
         fit(logger, [_Progress(bar("Training"))])
         module.fitted.save(out)
@@ -69,18 +67,19 @@ def run(config: Train) -> None:
         if built_in is not None:
             _save_data(built_in, Path(table))
         scored = _scores(module.fitted, data, bar)
-        metrics = {**scored[0], "log_evidence": float(module.fitted.tasks["evidence"].sum())}
-        metrics |= {other["split"]: other for other in scored[1:]}
+        first, *others = (scores.overall for scores in scored)
+        metrics = {**first, "log_evidence": float(module.fitted.tasks["evidence"].sum())}
+        metrics |= {other["split"]: other for other in others}
         curve = None
         if len(data.corpus.holdout):
             curve = data.holdout_curve(module.fitted, bar("New tasks"))
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
-        _log_results(logger, config, module.fitted, scored, curve)
+        dashboard.finish(logger, config, module.fitted, data.table, scored, curve)
 
     summary.model(module.fitted, config, time.perf_counter() - started)
-    for overall in scored:
+    for overall in (first, *others):
         terminal.scores(overall)
     if curve is not None:
         summary.holdout(curve)
@@ -210,7 +209,7 @@ def _fit(
 
 def _scores(
     model: FittedModel, data: TaskDataModule, bar: Callable[[str], Progress]
-) -> list[dict[str, Any]]:
+) -> list[Scores]:
     """Test scores, then validation scores; or, lacking both, in-sample ones."""
     splits = data.corpus.splits
     held_out = [name for name in ("test", "val") if name in splits]
@@ -222,30 +221,6 @@ def _scores(
             most = min(most, _IN_SAMPLE_PAIRS // len(model.tasks))
         splits = {name: rows.where(np.random.default_rng(0).permutation(len(rows)) <= most)}
     return [
-        score(model, splits[name], name, not held_out, bar("Scoring")).overall
+        score(model, splits[name], name, not held_out, bar("Scoring"))
         for name in held_out or splits
     ]
-
-
-def _log_results(
-    logger: TensorBoardLogger,
-    config: Train,
-    model: FittedModel,
-    scored: list[dict[str, Any]],
-    curve: pd.DataFrame | None,
-) -> None:
-    """A run shows in the hparams table only if its metrics are passed with its settings."""
-    metrics = {
-        f"{'in_sample' if overall['in_sample'] else overall['split']}_final/{name}": value
-        for overall in scored
-        for name, value in overall.items()
-        if isinstance(value, float)
-    }
-    steps = config.trainer.max_steps
-    logger.log_hyperparams(asdict(config), metrics, step=steps)
-    per_row = model.tasks["evidence"] / model.tasks["rows"]
-    logger.experiment.add_histogram("tasks/evidence_per_row", per_row.to_numpy(), steps)
-    for point in [] if curve is None else curve.to_dict("records"):
-        scores = {f"holdout/{k}": point[k] for k in ("log_loss", "accuracy") if k in point}
-        logger.log_metrics(scores, step=point["examples"])
-    logger.finalize("success")

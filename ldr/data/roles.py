@@ -34,7 +34,7 @@ class Examples:
     tasks: pd.Index
     labels: Table
     """One column."""
-    splits: pd.Categorical
+    splits: "pd.Categorical[str]"
     """`train`, `val` or `test`; or `all` where the table has no split."""
 
     def __len__(self) -> int:
@@ -139,7 +139,7 @@ class Roles:
         read = {"long": self._long, "wide": self._wide, "classes": self._classes}[self.layout]
         table, rows, tasks, labels = read(table.unpacked(self.labels or ()))
         column = self.split_column(table)
-        codes = np.zeros(len(table), np.int8)
+        codes: NDArray[np.integer] = np.zeros(len(table), np.int8)
         if column is not None:
             places, words = pd.factorize(table.text(column))
             codes = pd.Index(_SPLITS).get_indexer(words.str.lower().map(SPLITS))[places]

@@ -21,6 +21,8 @@ class Scores(NamedTuple):
     overall: dict[str, Any]
     """Ready for JSON. A score that is undefined is `None`."""
     by_task: pd.DataFrame
+    rows: pd.DataFrame
+    """Each example's `task`, `row`, `label`, `prediction` and `log_loss`."""
 
 
 def evaluate(
@@ -31,10 +33,12 @@ def evaluate(
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled rows to score.")
     if every_row or examples.splits[0] == "all":
-        in_sample = _trained_on(model, examples.where(examples.for_training))
+        in_sample = trained_on(model, examples.where(examples.for_training))
         return score(model, examples, "all", in_sample, progress)
     if (test := examples.splits == "test").any():
-        return score(model, examples.where(test), "test", in_sample=False, progress=progress)
+        # A run may have been told to ignore the split.
+        in_sample = trained_on(model, examples) or trained_on(model, examples.where(test))
+        return score(model, examples.where(test), "test", in_sample, progress)
     raise LDRError(
         f"{table.source} has no labelled rows whose split is test. "
         "To score every labelled row, set data.split= (to nothing)."
@@ -65,7 +69,7 @@ def score(
     if classes:
         by_task["accuracy"] = (rows["prediction"] == rows["label"]).groupby(rows["task"]).mean()
         overall["accuracy"] = float(accuracy_score(rows["label"], rows["prediction"]))
-        return Scores(overall, by_task.reset_index())
+        return Scores(overall, by_task.reset_index(), rows)
     labels, means = rows["label"], rows["prediction"]
     overall |= {"mean_label": float(labels.mean()), "mean_prediction": float(means.mean())}
     if model.schema.label.likelihood == "bernoulli":
@@ -80,7 +84,7 @@ def score(
         by_task["rmse"] = squares.groupby(rows["task"]).mean() ** 0.5
         overall["rmse"] = float(np.sqrt(squares.mean()))
         overall["coverage_90"] = float(labels.between(rows["lower"], rows["upper"]).mean())
-    return Scores(overall, by_task.reset_index())
+    return Scores(overall, by_task.reset_index(), rows)
 
 
 def _predicted(model: Contents, examples: Examples, progress: Progress | None) -> pd.DataFrame:
@@ -95,6 +99,7 @@ def _predicted(model: Contents, examples: Examples, progress: Progress | None) -
     )
     columns = {
         "task": examples.tasks,
+        "row": examples.rows,
         "known_task": numbers >= 0,
         "label": label.centre + label.scale * tasks.labels.double().numpy(),
         "log_loss": loss + np.log(label.scale),
@@ -114,12 +119,12 @@ def _classified(model: Contents, examples: Examples, progress: Progress | None) 
         log.warning(f"{unknown:,} rows are of classes that the model lacks, and are not scored.")
     examples, numbers = examples.where(numbers >= 0), numbers[numbers >= 0]
     inputs, owners = model.schema.inputs(examples.table), np.arange(len(model.tasks))
-    best, loss = np.zeros_like(numbers), np.zeros(len(numbers))
+    best, (chance, loss) = np.zeros_like(numbers), np.zeros((2, len(numbers)))
     for rows, odds in predictions.class_odds(model, inputs, owners, progress):
-        best[rows] = odds.argmax(0)
+        best[rows], chance[rows] = odds.argmax(0), odds.max(0) / odds.sum(0)
         loss[rows] = -np.log(np.take_along_axis(odds, numbers[None, rows], 0)[0] / odds.sum(0))
     columns = {"task": examples.tasks, "known_task": True, "label": numbers, "prediction": best}
-    return pd.DataFrame(columns | {"log_loss": loss})
+    return pd.DataFrame(columns | {"row": examples.rows, "chance": chance, "log_loss": loss})
 
 
 def _auc_by_task(rows: pd.DataFrame) -> pd.Series:
@@ -131,7 +136,7 @@ def _auc_by_task(rows: pd.DataFrame) -> pd.Series:
     return (ranks - positive * (positive + 1) / 2) / pairs.where(pairs > 0)
 
 
-def _trained_on(model: Contents, examples: Examples) -> bool:
+def trained_on(model: Contents, examples: Examples) -> bool:
     """Whether most rows belong to tasks whose rows here are exactly some that they learned from."""
     if not len(examples):
         return False

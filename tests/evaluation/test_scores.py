@@ -19,7 +19,7 @@ def model():
 
 def test_scores_match_scikit_learn_and_skip_tasks_with_one_class(model):
     test = TEST.assign(label=TEST["label"].mask(TEST["task"] == "t0", 1))
-    overall, by_task = evaluate(model, read_table(test))
+    overall, by_task, _ = evaluate(model, read_table(test))
     test = test.assign(p=model.predict(test)["prediction"])
     mixed = {task: rows for task, rows in test.groupby("task") if rows["label"].nunique() == 2}
     aucs = {task: roc_auc_score(rows["label"], rows["p"]) for task, rows in mixed.items()}
@@ -30,7 +30,7 @@ def test_scores_match_scikit_learn_and_skip_tasks_with_one_class(model):
 
 
 def test_one_class_in_all_leaves_the_auc_undefined(model):
-    overall, _ = evaluate(model, read_table(TEST.assign(label=0)))
+    overall, *_ = evaluate(model, read_table(TEST.assign(label=0)))
     assert overall["auc"] is overall["mean_task_auc"] is None and np.isfinite(overall["log_loss"])
 
 
@@ -49,7 +49,7 @@ def test_training_rows_are_recognised_without_a_split_column(model, split):
 
 
 def test_every_row_of_the_training_table_is_in_sample(model):
-    overall, _ = evaluate(model, read_table(FRAME), every_row=True)
+    overall, *_ = evaluate(model, read_table(FRAME), every_row=True)
     assert overall["in_sample"] and overall["rows"] == len(FRAME)
 
 

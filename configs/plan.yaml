@@ -1,0 +1,3 @@
+defaults:
+  - plan_schema
+  - _self_

@@ -1,0 +1,38 @@
+"""90% intervals for scores: what other rows of the same tasks would have given.
+
+Each score is nearly a mean of one number an example. Examples that share a row are added up first.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+
+class Interval(NamedTuple):
+    value: float
+    lower: float
+    upper: float
+
+
+def mean(values: pd.Series, rows: pd.Series) -> Interval:
+    """The ends are NaN if there is one row."""
+    totals = (values - values.mean()).groupby(rows).sum()
+    error = totals.sem() * len(totals) / len(values)
+    margin = stats.t.ppf(0.95, len(totals) - 1) * error
+    return Interval(*(float(values.mean() + side * margin) for side in (0, -1, 1)))
+
+
+def rmse(errors: pd.Series, rows: pd.Series) -> Interval:
+    return Interval(*np.sqrt(np.clip(mean(errors**2, rows), 0, None)).tolist())
+
+
+def auc(labels: pd.Series, predictions: pd.Series, rows: pd.Series) -> Interval:
+    """By DeLong's method. Both labels must occur."""
+    own = labels.groupby(labels).transform("size")
+    beaten = (predictions.rank() - predictions.groupby(labels).rank()) / (len(labels) - own)
+    right = beaten.where(labels == 1, 1 - beaten)  # the share of its pairs that are in order
+    area = right[labels == 1].mean()
+    found = mean(area + (right - area) * len(labels) / own, rows)
+    return Interval(*np.clip(found, 0, 1).tolist())

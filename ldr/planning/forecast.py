@@ -1,0 +1,187 @@
+"""The change in held-out loss that more data would bring. docs/planning.md has the method."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.interpolate import PchipInterpolator
+from torch import Tensor
+
+from ldr.data.table import Table
+from ldr.data.tasks import Indices, Tasks
+from ldr.errors import LDRError
+from ldr.evaluation.intervals import Interval
+from ldr.fitted import predictions
+from ldr.fitted.adaptation import check_adaptable
+from ldr.fitted.contents import Contents
+from ldr.inference.predictive import Mixture
+from ldr.planning import fisher, simulation
+from ldr.planning.simulation import Linearised
+from ldr.progress import Progress
+
+Array = NDArray[np.float64]
+
+MULTIPLES = (1, 2, 4, 8, 16)
+
+_TRUTHS, _TASKS, _SAMPLE_ROWS, _QUERY_ROWS = 6, 96, 192, 16
+_FEWEST_SIMULATED, _GRADIENT_NUMBERS = 16, 1e9
+_FEWEST_TASKS, _FEWEST_ROWS, _FEWEST_OF_A_LABEL, _FEWEST_DRAWS = 4, 100, 10, 4
+_NEAR, _Z = 0.9, 1.645
+# From teacher environments that the back-test does not use.
+_REALISED, _UNMEASURED = 0.7, 0.6
+_OWN_ERROR, _SHARED_ERROR, _RETRAINING = 0.25, 0.5, 0.003
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Each array has a leading axis over the draws that were taken as the truth."""
+
+    tasks: int
+    rows: float
+    """The mean over tasks."""
+    labels: list[int]
+    own: Array
+    shared: Array
+    new_task: Array
+    a: Array
+    b: Array
+
+    @property
+    def today(self) -> Array:
+        return self.own[:, 0] + self.shared[:, 0, 0]
+
+    def change(self, tasks: float, rows: float) -> Interval:
+        """In log loss, with so many times the tasks and so many times the rows of each."""
+        own = _between(self.own, 1) - _between(self.own, rows)
+        now, then = (_between(_between(self.shared, m), n) for n, m in ((1, 1), (tasks, rows)))
+        shared = now - then
+        # The errors are factors, and may well have one cause, so their ends are added.
+        ends = sum(
+            max(gain.mean(), 0) * np.exp(np.array([0, _Z, -_Z]) * _spread(gain, error))
+            for gain, error in ((own, _OWN_ERROR), (shared, _SHARED_ERROR))
+        )
+        value, most, least = np.asarray(ends).tolist()
+        luck = _Z * _RETRAINING * (tasks * rows > 1)
+        best, worst = (
+            value + math.hypot(most - value, luck),
+            value - math.hypot(value - least, luck),
+        )
+        return Interval(0 - value, 0 - best, 0 - worst)
+
+    def labels_needed(self) -> Interval:
+        """For a new task to close nine tenths of the gap between the prior and a trained task."""
+        targets = self.today + (1 - _NEAR) * (self.new_task[:, 0] - self.today)
+        needed = [
+            np.interp(-target, -risks, np.log1p(self.labels))
+            for target, risks in zip(targets, self.new_task, strict=True)
+        ]
+        return _spanned(np.expm1(needed))
+
+    def dimensions(self) -> tuple[Interval, Interval]:
+        """Baxter's a and b, counting only the directions that today's rows resolve."""
+        return _spanned(self.a), _spanned(self.b)
+
+
+def _between(risks: Array, multiple: float) -> Array:
+    """Along the last axis. Risks fall nearly as powers."""
+    curve = PchipInterpolator(np.log(MULTIPLES), np.log(risks.clip(1e-12)), axis=-1)
+    return np.asarray(np.exp(curve(math.log(multiple))))
+
+
+def _spread(values: Array, error: float) -> float:
+    return math.hypot(error, min(values.std() / max(values.mean(), 1e-12), 1))
+
+
+def _spanned(values: Array) -> Interval:
+    mean, factor = float(values.mean()), math.exp(_Z * _spread(values, 0))
+    return Interval(mean, mean / factor, mean * factor)
+
+
+def too_thin(model: Contents) -> str | None:
+    """Why no forecast from this model should be trusted. Raises if its kind has none."""
+    check_adaptable(model.inference.architecture, "A forecast")
+    if model.schema.roles.layout == "classes":
+        raise LDRError(
+            "More classes would change the question, so there is no forecast for them. "
+            "Training with data.holdout_tasks measures the examples that a new class needs."
+        )
+    tasks, rows = len(model.tasks), int(model.tasks["rows"].sum())
+    if tasks < _FEWEST_TASKS:
+        return f"it takes {_FEWEST_TASKS} tasks to see what tasks share, and the run has {tasks}"
+    if rows < _FEWEST_ROWS:
+        return f"it takes {_FEWEST_ROWS} training rows, and the run has {rows}"
+    if rows < 1.5 * tasks:
+        return "most tasks have one row, so their differences cannot be told from noise"
+    memory = model.memory()
+    rarer = float(memory["rows"] * torch.sigmoid(-memory["intercept"].abs()))
+    if rarer < _FEWEST_OF_A_LABEL:
+        return f"it takes about {_FEWEST_OF_A_LABEL} rows of the rarer label, and the run has fewer"
+    return None
+
+
+def forecast(
+    model: Contents, table: Table, seed: int = 0, progress: Progress | None = None
+) -> Forecast:
+    """The table shows what the tasks' inputs look like. All else comes from the model."""
+    architecture, lengths = model.inference.architecture, model.tasks["rows"].to_numpy()
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    source = simulation.Inputs(_known_tasks(model, table), architecture.backbone is None, rng)
+    spreads = simulation.prior_spreads(model)
+    sampled = min(MULTIPLES[-1] * lengths.max(), max(_SAMPLE_ROWS, 3 * architecture.latent_size))
+    cost = (sampled + _QUERY_ROWS) * sum(spread.numel() for spread in spreads.values())
+    count = int(np.clip(_GRADIENT_NUMBERS // cost, _FEWEST_SIMULATED, _TASKS))
+    rows, copies = simulation.sizes(lengths, count)
+    labels = [0, *(2**k for k in range(int(lengths.max()).bit_length() + 1))]
+    found = []
+    for done, draw in enumerate(np.linspace(0, model.heads.draws - 1, _TRUTHS).astype(int), 1):
+        weights = {name: weight[draw : draw + 1].double() for name, weight in model.weights.items()}
+        inputs, _ = source.sample(count, sampled + _QUERY_ROWS, rng)
+        both = simulation.linearise(architecture, weights, spreads, inputs, generator)
+        sample = Linearised(*(part[:, :sampled] for part in both))
+        query = Linearised(*(part[:, sampled:] for part in both))
+        found.append(fisher.risks(sample, query, rows, copies, MULTIPLES, labels))
+        if progress:
+            progress(done, _TRUTHS)
+    own, shared, new_own, new_shared, a, b = (
+        torch.stack(part).double().numpy() for part in zip(*found, strict=True)
+    )
+    # A straight line overstates how far a saturating network can stray, and gives only the shape.
+    scale = np.full(_TRUTHS, _UNMEASURED)
+    if model.heads.draws >= _FEWEST_DRAWS:
+        measured = _disagreement(model, *source.sample(2 * _TASKS, _QUERY_ROWS, rng))
+        scale = measured / shared[:, 0, 0].clip(1e-12)
+    scale = _REALISED * scale[:, None]
+    new_task, shared = new_own + scale * new_shared, scale[:, None] * shared
+    return Forecast(len(lengths), float(lengths.mean()), labels, own, shared, new_task, a, b)
+
+
+def _known_tasks(model: Contents, table: Table) -> Tasks:
+    examples = model.schema.roles.examples(table)
+    examples = examples.where(examples.for_training)
+    if len(examples):
+        examples = examples.where(model.example_numbers(examples) >= 0)
+    if not len(examples):
+        raise LDRError(
+            f"{table.source} has no training rows of this run's tasks. "
+            "Set data.path to the table that it was trained on."
+        )
+    return model.schema.tasks(examples, model.example_numbers(examples), len(model.tasks))
+
+
+def _disagreement(model: Contents, inputs: Tensor, owners: Indices) -> float:
+    """The risk that the shared weights add today, from how far the draws differ on new rows."""
+
+    def added(mixture: Mixture, _: Tensor) -> list[Tensor]:
+        probability = mixture.mean.sigmoid()
+        variance = mixture.variance.mean(0)  # which holds the noise of a numeric label
+        if mixture.likelihood == "bernoulli":
+            variance = variance + 1 / (probability * (1 - probability)).clamp(min=1e-12)
+        squares = (mixture.mean - mixture.mean.mean(0)).square().sum(0) / (model.heads.draws - 1)
+        return [0.5 * torch.log1p(squares / variance.expand_as(probability)).mean(0)]
+
+    count, rows, _ = inputs.shape
+    numbers = np.repeat(np.arange(count), rows)
+    tasks = Tasks.group(inputs.flatten(0, 1), torch.zeros(count * rows), numbers, count)
+    return float(predictions.each_example(model, tasks, owners, added).mean())

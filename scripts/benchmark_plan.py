@@ -1,0 +1,136 @@
+"""Back-test `ldr plan`: forecast from a part of the data, train on the whole, and compare.
+
+python scripts/benchmark_plan.py teachers WORK
+python scripts/benchmark_plan.py tables WORK FOLDER
+
+Runs are kept in WORK, and used again. Every run of a case is scored on the same test rows.
+"""
+
+import argparse
+import io
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import ldr
+from ldr.cli import main as command
+from ldr.data.teacher import Teacher
+from ldr.evaluation.scores import evaluate
+from ldr.planning.forecast import forecast, too_thin
+
+_TEST_ROWS = 6000
+_TEACHER_PURCHASES = ((4, 1), (1, 4), (1, 1.5))
+
+
+class Case(NamedTuple):
+    name: str
+    before: Path
+    after: dict[tuple[float, float], Path]
+    """By how many times the tasks, and the rows of each, were multiplied."""
+
+
+def trained(table: pd.DataFrame, run: Path) -> Path:
+    if not (run / "metrics.json").exists():
+        run.parent.mkdir(parents=True, exist_ok=True)
+        table.to_parquet(path := run.with_name(f"{run.name}.parquet"))
+        with redirect_stdout(io.StringIO()):
+            assert command(["train", f"data.path={path}", f"out={run}", "overwrite=true"]) == 0
+    return run
+
+
+def teachers(work: Path, seeds: range) -> Iterator[Case]:
+    for seed in seeds:
+        rng = np.random.default_rng([seed, 1])
+        tasks, rows = round(16 * 8 ** rng.random()), 2 * round(4 * 6 ** rng.random())
+        inputs, hidden, features = map(int, rng.integers((4, 4, 2), (21, 17, 5)))
+        teacher = Teacher(4 * tasks, 4 * rows, _TEST_ROWS // tasks, inputs, hidden, features)
+        table, _ = teacher.sample(seed)
+        task, row = pd.factorize(table["task"])[0], table.groupby("task").cumcount()
+        test = (table["split"] == "test") & (task < tasks)
+        runs = {
+            (n, m): trained(
+                table[test | (task < n * tasks) & (row < m * rows)], work / f"{seed}-{n}-{m}"
+            )
+            for n, m in ((1, 1), *_TEACHER_PURCHASES)
+        }
+        name = f"{seed}: {tasks} x {rows}, {inputs}-{hidden}-{features}"
+        yield Case(name, runs.pop((1, 1)), runs)
+
+
+def tables(work: Path, folder: Path) -> Iterator[Case]:
+    for path in sorted(folder.glob("*.csv")):
+        table, rng = pd.read_csv(path), np.random.default_rng(0)
+        if "label" not in table or "split" not in table:
+            continue
+        whole, train = trained(table, work / path.stem), table["split"] == "train"
+        ids = table["task"].unique()
+        some = table["task"].isin(rng.permutation(ids)[: round(len(ids) / 4)])
+        ranks = pd.Series(rng.random(len(table)))[train].groupby(table["task"]).rank(pct=True)
+        few = ~train | (ranks.reindex(table.index) <= 0.25)
+        for part, kept, factors in (
+            ("tasks", some, (len(ids) / round(len(ids) / 4), 1.0)),
+            ("rows", few, (1.0, train.sum() / (train & few).sum())),
+        ):
+            before = trained(table[kept], work / f"{path.stem}-{part}")
+            yield Case(f"{path.stem}, a quarter of the {part}", before, {factors: whole})
+
+
+def outcomes(case: Case) -> list[dict[str, Any]]:
+    model = ldr.load(case.before)
+    if reason := too_thin(model):
+        print(f"{case.name}: {reason}")
+        return []
+    table = model.schema.read(case.before.with_name(f"{case.before.name}.parquet"))
+    found, now, results = forecast(model, table), evaluate(model, table).rows["log_loss"], []
+    for (tasks, rows), run in case.after.items():
+        changes = evaluate(ldr.load(run), table).rows["log_loss"] - now
+        value, lower, upper = found.change(tasks, rows)
+        results.append(
+            {"case": case.name, "purchase": f"{tasks:.2g}x tasks, {rows:.2g}x rows"}
+            | {"forecast": value, "lower": lower, "upper": upper, "real": changes.mean()}
+            | {"covered": lower <= changes.mean() <= upper, "changes": changes}
+        )
+    return results
+
+
+def summarise(results: pd.DataFrame) -> None:
+    """Two purchases really differ if the gap between them is over two standard errors."""
+    errors = (results["forecast"] - results["real"]).abs()
+    by_purchase = results.assign(error=errors).groupby("purchase", sort=False)
+    print(by_purchase[["forecast", "real", "error", "covered"]].mean().round(4))
+    print(f"covered {results['covered'].sum()} of {len(results)}; mean error {errors.mean():.4f}")
+    (tasks, first), *others = by_purchase
+    for rows, second in others:
+        gaps = [a - b for a, b in zip(first["changes"], second["changes"], strict=True)]
+        real = np.array([gap.mean() for gap in gaps])
+        differ = np.abs(real) > 2 * np.array([gap.sem() for gap in gaps])
+        right = (first["forecast"].to_numpy() < second["forecast"].to_numpy()) == (real < 0)
+        print(
+            f"{tasks} against {rows}: right in {right[differ].sum()} of the {differ.sum()} that "
+            f"differ, of which tasks win {(real[differ] < 0).sum()}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", choices=["teachers", "tables"])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 20), metavar=("FROM", "TO"))
+    arguments = parser.parse_args()
+    if arguments.cases == "teachers":
+        cases = teachers(arguments.work, range(*arguments.seeds))
+    else:
+        cases = tables(arguments.work, arguments.folder)
+    results = pd.DataFrame([outcome for case in cases for outcome in outcomes(case)])
+    print(results.drop(columns="changes").round(4).to_string(index=False))
+    if arguments.cases == "teachers":
+        summarise(results)
+
+
+if __name__ == "__main__":
+    main()
