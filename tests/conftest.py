@@ -21,7 +21,8 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    slow = ("test_hard_cases.py", "test_nuts.py", "test_teacher.py", "test_packaging.py")
+    names = ("hard_cases", "nuts", "teacher", "packaging", "faults", "ranks", "docs")
+    slow = {f"test_{name}.py" for name in names}
     items.sort(key=lambda item: item.path.name not in slow)
 
 

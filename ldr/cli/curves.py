@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from ldr.cli.settings import Curves
-from ldr.cli.studies import Tables, conduct
+from ldr.cli.studies import conduct
 from ldr.errors import LDRError, check_choice
 from ldr.theory import figures, gaussian_mean, ldr_network, task_prior
+from ldr.theory.figures import Tables
 
 _EXPERIMENTS: dict[str, Callable[..., Tables]] = {
     "task_prior": task_prior,

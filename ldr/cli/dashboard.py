@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from ldr.cli.settings import Train
+from ldr.cli.settings import GROUPS, Train
 from ldr.data.table import Table
 from ldr.errors import printable
 from ldr.evaluation import anatomy, figures
@@ -59,7 +59,11 @@ def finish(
         for name, value in scores.overall.items()
         if isinstance(value, float)
     }
-    logger.log_hyperparams(asdict(config), metrics, step=step)
+    # The table opens on the five that sort first.
+    choices = {group: getattr(config, group).name for group in GROUPS if group != "data"}
+    settings = asdict(config)
+    settings["choice"] = choices | {"seed": settings.pop("seed")}
+    logger.log_hyperparams(settings, metrics, step=step)
 
     tasks, (first, *_) = model.tasks, scored
     histograms = {"rows": tasks["rows"], "evidence_per_row": tasks["evidence"] / tasks["rows"]}

@@ -20,10 +20,9 @@ from ldr.cli.settings import Study
 from ldr.errors import LDRError
 from ldr.files import remove, replacing, write_text
 from ldr.progress import Progress
+from ldr.theory.figures import Tables
 
 log = logging.getLogger(__name__)
-
-Tables = Mapping[str, pd.DataFrame]
 
 _MARK = "# Beside: "
 """Begins a study's config.yaml and lists its files, so that only those are ever replaced."""

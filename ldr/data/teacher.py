@@ -7,9 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ldr.errors import check_at_least
-
-# The paper's output unit is (1 + tanh z) / 2 = sigmoid(2z). Everything else works in logits.
-_PAPER_TO_LOGIT = 2.0
+from ldr.model.likelihoods import PAPER_TO_LOGIT
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Teacher:
             own = shared + self.deviation * rng.standard_normal((self.tasks, fan_in + 1, width))
             features = np.tanh(_affine(features, own))
         heads = rng.normal(0, self.head_scale, (self.tasks, self.features + 1, 1))
-        truth = (1 + np.tanh(_PAPER_TO_LOGIT * _affine(features, heads).ravel() / 2)) / 2
+        truth = (1 + np.tanh(PAPER_TO_LOGIT * _affine(features, heads).ravel() / 2)) / 2
 
         names = [f"x{i + 1}" for i in range(self.inputs)]
         table = pd.DataFrame(inputs.reshape(-1, self.inputs), columns=names)

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+PAPER_TO_LOGIT = 2.0
+"""Baxter's output unit is (1 + tanh z) / 2 = sigmoid(2z). All else here works in logits."""
+
 
 @runtime_checkable
 class Likelihood(Protocol):

@@ -7,6 +7,7 @@ from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid, normalize
 
 from ldr.errors import check_at_least
+from ldr.model.likelihoods import PAPER_TO_LOGIT
 from ldr.model.network import forward
 from ldr.theory.family import Family
 
@@ -140,8 +141,8 @@ class TanhNetwork(_NormalPrior):
             "ldr.bias2": bias2,
         }
         feature = forward(weights, x.unsqueeze(1)).features.squeeze(-1)
-        # The paper's output unit, (1 + tanh z) / 2, is sigmoid(2z).
-        return logsigmoid(torch.addcmul(intercept, slope, feature) * (4 * y - 2).unsqueeze(1))
+        gain = PAPER_TO_LOGIT * (2 * y - 1).unsqueeze(1)
+        return logsigmoid(torch.addcmul(intercept, slope, feature) * gain)
 
 
 FAMILIES: dict[str, type[Family]] = {

@@ -16,11 +16,8 @@ from torch.nn.functional import logsigmoid, pad
 from ldr.inference import laplace
 from ldr.inference.heads import log_evidence
 from ldr.inference.regression import Regression, standard_form
-from ldr.model.likelihoods import Bernoulli
+from ldr.model.likelihoods import PAPER_TO_LOGIT, Bernoulli
 from ldr.model.network import Activations, forward
-
-HEAD_SCALE = 2.0
-"""Standard normal weights on the paper's output unit, (1 + tanh z) / 2 = sigmoid(2z)."""
 
 _CONVERGED = 0.01  # nats
 _CHUNK_NUMBERS = 1 << 20
@@ -68,13 +65,16 @@ class Network:
         return (self.inputs + 1) * self.hidden + (self.hidden + 1) * self.features
 
     def design(self, weights: Float[Tensor, "B b"], inputs: Tensor) -> Float[Tensor, "B G a"]:
-        return HEAD_SCALE * _with_one(self._forward(weights, inputs)[0].features)
+        return PAPER_TO_LOGIT * _with_one(self._forward(weights, inputs)[0].features)
 
     def curvature(
         self, weights: Tensor, heads: Float[Tensor, "B n a"], sample: Sample
     ) -> Curvature:
         (inputs, hidden, features), weight2 = self._forward(weights, sample.inputs)
-        design, outer = HEAD_SCALE * _with_one(features), HEAD_SCALE * (1 - features.square())
+        design, outer = (
+            PAPER_TO_LOGIT * _with_one(features),
+            PAPER_TO_LOGIT * (1 - features.square()),
+        )
         inner = outer[..., None] * weight2.mT[:, None] * (1 - hidden.square())[:, :, None]
         by_layer = (
             _with_one(inputs)[:, :, None, :, None] * inner[:, :, :, None],

@@ -8,7 +8,8 @@ from ldr import theory
 from ldr.inference.heads import HeadInference
 from ldr.model.architecture import Architecture
 from ldr.model.batch import Batch
-from ldr.theory.network_learner import HEAD_SCALE, Network, Sample, predict
+from ldr.model.likelihoods import PAPER_TO_LOGIT
+from ldr.theory.network_learner import Network, Sample, predict
 from ldr.theory.network_risk import Teacher
 from ldr.theory.risks import EXAMPLES, Counts
 
@@ -92,7 +93,10 @@ def test_counts_give_the_heads_that_training_gives_on_the_rows_themselves():
         "ldr.weight2": second[:, :3],
         "ldr.bias2": second[:, 3],
     }
-    weights |= {"head.mean": zeros[:1, :3], "head.factor": HEAD_SCALE * torch.eye(3).double()[None]}
+    weights |= {
+        "head.mean": zeros[:1, :3],
+        "head.factor": PAPER_TO_LOGIT * torch.eye(3).double()[None],
+    }
     inference = HeadInference(Architecture(4, 3, 2), "laplace")
     batch = Batch(drawn.inputs[0], index, labels, ones, ones[:, 0], torch.arange(2))
     expected = inference.predict(weights, batch, inference.fit(weights, batch).heads)
