@@ -68,6 +68,7 @@ def launch(work: Callable[[], None], devices: int) -> None:
                 child.kill()
     # The others fail in turn when one goes, so the cause is whatever has a message of its own.
     explained = [f for f in failures if isinstance(f, LDRError | OSError | signals.Interrupted)]
+    explained.sort(key=lambda failure: getattr(failure, "note", None) == "")
     if failures:
         raise (explained or failures)[0]
 

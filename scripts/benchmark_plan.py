@@ -69,8 +69,10 @@ def tables(work: Path, folder: Path) -> Iterator[Case]:
         whole, train = trained(table, work / path.stem), table["split"] == "train"
         ids = table["task"].unique()
         some = table["task"].isin(rng.permutation(ids)[: round(len(ids) / 4)])
-        ranks = pd.Series(rng.random(len(table)))[train].groupby(table["task"]).rank(pct=True)
-        few = ~train | (ranks.reindex(table.index) <= 0.25)
+        order = pd.Series(rng.random(len(table)))[train].groupby(table["task"])
+        few = ~train | ((order.rank(pct=True) <= 0.25) | (order.rank() == 1)).reindex(
+            table.index, fill_value=False
+        )
         for part, kept, factors in (
             ("tasks", some, (len(ids) / round(len(ids) / 4), 1.0)),
             ("rows", few, (1.0, train.sum() / (train & few).sum())),

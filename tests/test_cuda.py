@@ -63,9 +63,12 @@ def test_a_captured_run_is_the_eager_one(head, sharing):
     assert len(graphs) == 3 and not graphs.failed
 
 
-def test_work_that_waits_for_the_host_runs_eagerly_and_leaves_the_gpu_usable(caplog):
+@pytest.mark.parametrize("always", [True, False], ids=["in rehearsal", "in capture"])
+def test_work_that_waits_for_the_host_runs_eagerly_and_leaves_the_gpu_usable(always, caplog):
     def waits(x):
-        return x * x.sum().item()
+        return x * (
+            x.sum().item() if always or torch.cuda.is_current_stream_capturing() else x.sum()
+        )
 
     graphs = Graphs(CudaRecorder())
     found = [graphs(waits, torch.full((2,), i, device="cuda")).sum().item() for i in range(5)]

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from ldr import __version__, signals
@@ -56,8 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, arguments: argparse.Namespace) -> None:
-    from ldr import launcher
-    from ldr.cli import compose, terminal
+    from ldr.cli import compose, folders, terminal
 
     jobs = compose.jobs(
         command, arguments.settings, arguments.multirun, arguments.config_dir, arguments.config_name
@@ -70,12 +71,29 @@ def _run(command: str, arguments: argparse.Namespace) -> None:
     for number, job in enumerate(jobs):
         if arguments.multirun:
             terminal.say(f"\nJob {number + 1} of {len(jobs)}: {' '.join(job.overrides)}")
-        devices = job.config.trainer.devices if command == "train" else None
-        check_at_least("trainer.devices", devices, 1)
-        if devices and devices > 1 and not launcher.place().launcher:
-            launcher.launch(partial(_run_job, command, job.config), devices)
-        else:
+        if command != "train":
             _run_job(command, job.config)
+            continue
+        job.config.out = job.config.out or str(folders.fresh_folder(command))
+        _train(job.config, Path(job.config.out).parent if arguments.multirun else job.config.out)
+
+
+def _train(config: Any, out: Path | str) -> None:
+    """`out` is the whole command's, which in a sweep is not the job's."""
+    from ldr import launcher
+
+    check_at_least("trainer.devices", devices := config.trainer.devices, 1)
+    try:
+        if devices and devices > 1 and not launcher.place().launcher:
+            launcher.launch(partial(_run_job, "train", config), devices)
+        else:
+            _run_job("train", config)
+    except signals.Interrupted as stop:
+        if stop.note:
+            stop.note += (
+                f" To go on, repeat the command with {shlex.quote(f'out={out}')} resume=true."
+            )
+        raise
 
 
 def _run_job(command: str, config: Any) -> None:

@@ -19,7 +19,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ldr.cli.folders import fresh_folder
+from ldr.cli.folders import earlier_run, fresh_folder
 from ldr.cli.settings import COMMANDS, GROUPS
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
@@ -162,11 +162,15 @@ def _with_inherited(
     user: DictConfig, given: dict[str, str], known: dict[str, Field[Any]]
 ) -> DictConfig:
     """A run that goes on from another keeps its choices, unless a recipe or file has its own."""
-    init = _verbatim_value(given["init"], known["init"]) if "init" in given else user.get("init")
+    init, out = (
+        _verbatim_value(given[key], known[key]) if key in given else user.get(key)
+        for key in ("init", "out")
+    )
     if not init or "experiment" in given:
         return user
     try:
-        saved = json.loads(expand(f"{init}/model/model.json").read_bytes())["settings"]
+        earlier = earlier_run(str(init), expand(str(out or ".")))
+        saved = json.loads((earlier / "model/model.json").read_bytes())["settings"]
         groups = {"model": {key: saved[key] for key in ("covariance", "hyperprior", "megabytes")}}
         for group in ("posterior", "hyperposterior", "sharing"):
             schema, _ = GROUPS[group][saved[group]]

@@ -32,7 +32,11 @@ _LAYOUT = {
 def begin(folder: Path, resumed_at: int) -> TensorBoardLogger:
     """TensorBoard is told to drop the steps that a killed run logged and lost."""
     logger = TensorBoardLogger(
-        folder, name="", version="", default_hp_metric=False, purge_step=resumed_at or None
+        folder.resolve(),
+        name="",
+        version="",
+        default_hp_metric=False,
+        purge_step=resumed_at or None,
     )
     logger.experiment.add_custom_scalars(
         {

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -92,12 +92,17 @@ def claimed(folder: Path, overwrite: bool, config: str, resume: bool = False) ->
         except BaseException:
             if not holds_run(folder):  # nothing worth keeping was made, so undo the claim
                 _move_run(folder, None)
-                if previous.exists():
-                    _move_run(previous, folder)
-                    previous.rmdir()
+                _move_run(previous, folder)
+                _discard(previous)
             raise
         if overwrite or resume:
-            remove(previous)
+            _discard(previous)
+
+
+def earlier_run(init: str, out: Path) -> Path:
+    """A run that goes on from the one in its own folder has set that aside."""
+    aside = expand(init).resolve() == out.resolve() and not (out / METRICS).exists()
+    return out / _PREVIOUS if aside and holds_run(out / _PREVIOUS) else expand(init)
 
 
 @contextmanager
@@ -119,12 +124,19 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _set_aside(folder: Path, previous: Path) -> None:
     """Of two earlier runs, keep the one that finished."""
-    if previous.exists() and not (folder / "model").exists():
+    if holds_run(previous) and not (folder / "model").exists():
         _move_run(folder, None)
         return
-    remove(previous)
-    previous.mkdir()
+    _discard(previous)
+    previous.mkdir(exist_ok=True)
     _move_run(folder, previous)
+
+
+def _discard(previous: Path) -> None:
+    """Anything else that someone has put there stays."""
+    _move_run(previous, None)
+    with suppress(OSError):
+        previous.rmdir()
 
 
 def _move_run(source: Path, target: Path | None) -> None:

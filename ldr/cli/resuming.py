@@ -13,20 +13,22 @@ from ldr.cli.folders import CHECKPOINT
 from ldr.cli.settings import Train
 from ldr.data.corpus import Corpus
 from ldr.errors import LDRError, listing
+from ldr.fitted.model import FittedModel
 from ldr.training.checkpoint import read_record
 
-# These say where and how fast, and not what is computed. The data is compared by its contents.
+# These say where and how fast, and not what is computed. Data and `init` go by their contents.
 _FREE = (
-    *("out", "data.path", "trainer.accelerator", "trainer.devices", "trainer.threads"),
+    *("out", "init", "data.path", "trainer.accelerator", "trainer.devices", "trainer.threads"),
     *("trainer.cuda_graphs", "trainer.checkpoint_seconds"),
 )
 
 
-def record(config: Train, corpus: Corpus) -> dict[str, Any]:
+def record(config: Train, corpus: Corpus, init: FittedModel | None) -> dict[str, Any]:
     train = corpus.train
     return {
         "settings": to_yaml(config),
         "processes": launcher.place().size,
+        "init": init and zlib.crc32(init.weights["head.mean"].numpy().tobytes()),
         "columns": [feature.name for feature in corpus.schema.features],
         "coding": corpus.schema.fingerprint(),
         "tasks": zlib.crc32("\0".join(corpus.task_ids).encode(errors="replace")),
@@ -42,6 +44,7 @@ def saved_step(out: Path, now: dict[str, Any], corpus: Corpus) -> int:
         return 0
     step, before = read_record(out / CHECKPOINT)
     changes = _changed_data(before, now, corpus) + _changed_settings(before, now)
+    changes += ["init is not the model that it began from"] * (before["init"] != now["init"])
     if changes:
         raise LDRError(
             f"Cannot resume {out}, because {'; '.join(changes[:6])}. "

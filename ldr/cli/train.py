@@ -39,6 +39,10 @@ _VALIDATIONS = 10
 def run(config: Train) -> None:
     started, place = time.perf_counter(), launcher.place()
     out = folders.output_path(config.out, "train")
+    if "::" in str(out.resolve()):
+        raise LDRError(
+            f"Lightning would take the :: in {out.resolve()} for an address. Choose another out."
+        )
     if not place.rank:
         free = config.overwrite or config.resume
         folders.check_free(out, free, getattr(config.data, "path", None))
@@ -46,13 +50,15 @@ def run(config: Train) -> None:
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
     module = _module(config, backbone)
     custom = backbone if isinstance(backbone, nn.Module) else None
-    data, built_in = _data(config, load(config.init, custom) if config.init else None)
+    init = load(folders.earlier_run(config.init, out), custom) if config.init else None
+    data, built_in = _data(config, init)
     summary.data(data.corpus, _SOURCES.get(config.data.name))
     config = _resolved(config, out, place, module, data)
-    record = resuming.record(config, data.corpus)
+    record = resuming.record(config, data.corpus, init)
     done = resuming.saved_step(out, record, data.corpus) if config.resume else 0
-    if done:
-        terminal.item("Resuming", f"from step {done:,} of {config.trainer.max_steps:,}")
+    if config.resume:
+        where = f"from step {done:,} of {config.trainer.max_steps:,}"
+        terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
     fit = partial(_fit, config, module, data, record, done)
     if place.rank:  # the first rank writes, scores and speaks for all
         return fit(False, [])

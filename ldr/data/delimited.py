@@ -23,9 +23,11 @@ from ldr.errors import LDRError, listing
 HEADER_LINES = 50
 _DELIMITERS = ",;\t|"
 _BLOCK_BYTES = 1 << 24
+_SUSPECTS = 20
 
 
-def parse(text: str, task: str, path: Path) -> pd.DataFrame:
+def parse(text: str, task: str, path: Path) -> tuple[pd.DataFrame, str]:
+    """The cells, and their delimiter."""
     delimiter, header, start = _find_header(text, task, path)
     limits.check_columns(path, len(header))
     uneven = []
@@ -60,6 +62,8 @@ def parse(text: str, task: str, path: Path) -> pd.DataFrame:
         ) from None
     frame = table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
     _check_quotes(frame, text, delimiter, path)
+    if f'{delimiter} "' in text:  # Arrow sees no quotes behind a space
+        frame = frame.apply(lambda cells: cells.str.replace(r'^ +"(.*)" *$', r"\1", regex=True))
     for title, cells in zip(header, table.columns, strict=True):
         lengths = pyarrow.compute.utf8_length(cells).to_numpy()
         if lengths.max(initial=0) > limits.CELL_CHARACTERS:
@@ -70,8 +74,8 @@ def parse(text: str, task: str, path: Path) -> pd.DataFrame:
         cells = frame[name].str.strip()
         blank, repeated = blank & (cells == ""), repeated & (cells == title.strip())
         if not (skipped := blank | repeated).any():
-            return frame.set_axis(header, axis=1)
-    return frame[~skipped].set_axis(header, axis=1)
+            return frame.set_axis(header, axis=1), delimiter
+    return frame[~skipped].set_axis(header, axis=1), delimiter
 
 
 def _check_quotes(frame: pd.DataFrame, text: str, delimiter: str, path: Path) -> None:
@@ -79,16 +83,21 @@ def _check_quotes(frame: pd.DataFrame, text: str, delimiter: str, path: Path) ->
     if '"' not in text or frame.empty:
         return
     for name in frame:
-        cells = frame[name][frame[name].str.contains("\n", regex=False)]
-        breaks = cells.str.count("\n")
-        rows = (breaks > 1) & (
-            cells.str.count(re.escape(delimiter)) == breaks * (frame.shape[1] - 1)
-        )
+        cells = frame[name][frame[name].str.contains("[\r\n]")]
+        breaks = cells.str.count("\r\n?|\n")
+        spare = cells.str.count(re.escape(delimiter)) - breaks * (frame.shape[1] - 1)
+        suspects = cells[spare >= 0].head(_SUSPECTS).items()
+        unquoted = [row for row, cell in suspects if _quoted(cell) not in text]
+        rows = ((breaks > 1) & (spare == 0)) | cells.index.isin(unquoted)
         unclosed = (cells.index == frame.index[-1]) & (name == frame.columns[-1])
         if (bad := rows | (unclosed & (not text.rstrip().endswith('"')))).any():
             raise LDRError(
                 f"{path}, row {int(bad.idxmax()) + 1}: a quote is not closed on its line."
             )
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def read_text(path: Path) -> str:
@@ -108,11 +117,17 @@ def read_text(path: Path) -> str:
         return data.decode("utf-16")
     if b"\0" in data[:1024]:
         raise LDRError(f"{path} is not a text table or a Parquet file.")
+    return _decoded(data).rstrip("\x1a")  # the end-of-file mark of old DOS tools
+
+
+def _decoded(data: bytes) -> str:
+    """Files that were joined may each have had their own encoding."""
     try:
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        text = data.decode("cp1252")
-    return text.rstrip("\x1a")  # the end-of-file mark of old DOS tools
+        if data.decode("utf-8", "ignore").isascii() or len(lines := data.splitlines(True)) == 1:
+            return data.decode("cp1252")
+        return "".join(map(_decoded, lines))
 
 
 def _blocks(file: io.BufferedIOBase, path: Path) -> Iterator[bytes]:
@@ -140,10 +155,23 @@ def _find_header(text: str, task: str, path: Path) -> tuple[str, list[str], int]
             named = name_key(task) in map(name_key, row)
             filled = sum(bool(cell.strip()) for cell in row)
             # One name more or less must not make a data row look like a better header.
-            rank = (named, filled > 1, named and widths[len(row)] > 1, 2 * filled > len(row), -end)
-            candidates.append(((*rank, filled), delimiter, row, end))
+            fits = named and widths[len(row)] > 1
+            rank = (named, filled > 1, fits, fits and bool(row[-1].strip()), 2 * filled > len(row))
+            body = [cells for cells, last in rows if last > end]
+            candidates.append(((*rank, -end, filled), delimiter, row, end, body))
     if not candidates:
         blank = len(text) < limits.CELL_CHARACTERS or text.isspace()
         raise LDRError(f"{path} is empty.") if blank else limits.long_cell(str(path))
-    _, delimiter, header, end = max(candidates)
-    return delimiter, header, sum(map(len, lines[:end]))
+    _, delimiter, header, end, body = max(candidates)
+    return delimiter, _widened(header, body), sum(map(len, lines[:end]))
+
+
+def _widened(header: list[str], body: list[list[str]]) -> list[str]:
+    """To the rows' width, if only one of the two has trailing delimiters, or R's row numbers."""
+    if len(widths := set(map(len, body))) != 1 or (width := widths.pop()) == len(header):
+        return header
+    shorter = min(width, len(header))
+    if not any(cell.strip() for row in (header, *body) for cell in row[shorter:]):
+        return header[:shorter] + [""] * (width - shorter)
+    numbered = len(body) > 1 and all(row[0] == str(i) for i, row in enumerate(body, 1))
+    return ["", *header] if numbered and width == len(header) + 1 else header

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ldr.data.table import Table
+from ldr.data.table import NO_NUMBER, Table
 from ldr.errors import LDRError
 
 log = logging.getLogger(__name__)
@@ -21,16 +21,19 @@ MOST_LEVELS = 1024
 _MOST_CODES = 7
 _LINEAR_RANGE = 5.0
 _KNOTS = 21
-_DATE = r"\d{4}-\d\d-\d\d[T ]\d.*|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+)?"
+_YEAR_2050 = 29_220
+_DATE = r"\d{4}-\d\d-\d\d[T ]\d.*|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+( [AP]M)?)?"
+_DATE += r"|\d\d[A-Za-z]{3}\d{4}"
 _DAY_FORMATS = (
     *("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-"),
-    *("%d-%b-", "%d %b ", "%d %B ", "%b %d, ", "%B %d, "),
+    *("%d-%b-", "%d%b", "%d %b ", "%d %B ", "%b %d, ", "%B %d, "),
 )
+_TIME_FORMATS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _DATE_FORMATS = (
     "ISO8601",
-    *map("".join, itertools.product(_DAY_FORMATS, ("%Y", "%y"), ("", " %H:%M", " %H:%M:%S"))),
+    *map("".join, itertools.product(_DAY_FORMATS, ("%Y", "%y"), _TIME_FORMATS)),
 )
-_ID_NAME = re.compile(r"(.*[ _.])?(id|index|row|rownames?)", re.IGNORECASE)
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|index|row|rownames?)|level_0)|.*[a-z]I[Dd]")
 
 
 @dataclass(frozen=True)
@@ -129,11 +132,16 @@ def fit_feature(table: Table, column: str, categorical: bool) -> Numeric | Categ
         return _fit_category(table, column, insist=True)
     values, stray = table.numbers(column)
     present = values[~np.isnan(values)]
-    if stray.any() and not _mostly_numbers(present, int(stray.sum())):
+    if stray.any() and not _mostly_numbers(present, table.frame[column][stray]):
         date_format = _date_format(table, column)
         if date_format is None:
             return _fit_category(table, column, insist=False)
         values = _days(table, column, date_format)
+        if "%y" in date_format and np.nanmax(values) > _YEAR_2050:
+            log.warning(
+                f"{table.source}, column {column!r}: its two-digit years are read as 1969 to 2068. "
+                "If some are earlier, write them in full."
+            )
     else:
         date_format = None
         values = table.finite_numbers(
@@ -164,11 +172,12 @@ def _distinct(values: Array) -> Array:
     return some if len(some) > _MOST_CODES else pd.unique(values)
 
 
-def _mostly_numbers(numbers: Array, words: int) -> bool:
-    """Whether the words are slips, and not levels such as the 3+ in 1, 2, 3+."""
-    if words >= len(numbers):
-        return False
-    return words == 1 or words < 0.01 * len(numbers) or len(np.unique(numbers)) > 20
+def _mostly_numbers(numbers: Array, words: pd.Series) -> bool:
+    """Whether the words are slips or notes, and not levels such as the 3+ in 1, 2, 3+."""
+    many = len(np.unique(numbers)) > 20
+    if len(words) >= len(numbers):
+        return many and words.astype(str).nunique() <= 5
+    return many or len(words) == 1 or len(words) < 0.01 * len(numbers)
 
 
 def _fit_category(table: Table, column: str, insist: bool) -> Category | str:
@@ -197,18 +206,19 @@ def _normal_scores(values: Array) -> list[list[float]]:
 
 
 def _date_format(table: Table, column: str) -> str | None:
-    words = table.words(column)
-    dates = words[words != ""].drop_duplicates()
-    if not dates.str.fullmatch(_DATE).all():
+    """Among many dates a few cells may be something else, which `_days` then reports."""
+    cells = _date_cells(table, column).drop_duplicates()
+    cells = cells[cells != ""]
+    dates, slips = cells[cells.str.fullmatch(_DATE)], len(cells) // 20
+    if dates.empty or len(cells) - len(dates) > slips:
         return None
-    likely = [
-        form for form in _DATE_FORMATS if not np.isnan(_parse_dates(dates.iloc[:1], form)).any()
-    ]
+    likely = [f for f in _DATE_FORMATS if not np.isnan(_parse_dates(dates.iloc[:3], f)).all()]
     readings = {form: _parse_dates(dates, form) for form in likely}
-    fitting = [form for form, days in readings.items() if not np.isnan(days).any()]
+    failures = {form: np.isnan(days).sum() for form, days in readings.items()}
+    fitting = [form for form in likely if failures[form] <= min(slips, *failures.values())]
     if "ISO8601" in fitting:
         return "ISO8601"
-    if any((readings[form] != readings[fitting[0]]).any() for form in fitting):
+    if any(not np.array_equal(readings[f], readings[fitting[0]], equal_nan=True) for f in fitting):
         raise LDRError(
             f"{table.source}, column {column!r}: dates such as {dates.iloc[0]!r} could have the "
             "day or the month first. Write them as YYYY-MM-DD, or list the column in data.ignore."
@@ -216,12 +226,19 @@ def _date_format(table: Table, column: str) -> str | None:
     return fitting[0] if fitting else None
 
 
-def _days(table: Table, column: str, date_format: str) -> Array:
+def _date_cells(table: Table, column: str) -> pd.Series:
     words = table.words(column)
+    return words.mask(words.str.lower().isin(NO_NUMBER), "")
+
+
+def _days(table: Table, column: str, date_format: str) -> Array:
+    words = _date_cells(table, column)
     days = _parse_dates(words, date_format)
     days = np.where(np.isnan(days), _parse_dates(words, "ISO8601"), days)
     if (bad := np.isnan(days) & (words != "").to_numpy(bool)).any():
-        table.refuse(column, bad, f"is not a date of the form {date_format}, as in training.")
+        table.refuse(
+            column, bad, f"is not a date of the form {date_format}. Correct it or leave it empty."
+        )
     return days
 
 

@@ -1,5 +1,6 @@
 """How the label column becomes zeros and ones, or a standardised number."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -44,12 +45,15 @@ class NumericLabel:
 Label = BinaryLabel | NumericLabel
 
 
-def has_label(table: Table, column: str) -> NDArray[np.bool_]:
-    """Words such as "none" and "-" mean no label only in a column of numbers."""
-    values, stray = table.numbers(column)
-    if stray.any():
-        return (table.words(column) != "").to_numpy(bool)
-    return ~np.isnan(values)
+def has_label(table: Table, columns: Sequence[str]) -> NDArray[np.bool_]:
+    """[columns, rows]. Words such as "none" and "-" mean no label only among numbers."""
+    read = map(table.numbers, columns)
+    numbers, strays = zip(
+        *((~np.isnan(values), stray.any()) for values, stray in read), strict=True
+    )
+    if any(strays) or not np.any(numbers):
+        return np.stack([(table.words(column) != "").to_numpy(bool) for column in columns])
+    return np.stack(numbers)
 
 
 def fit_label(table: Table, column: str, likelihood: str, positive: str | None) -> Label:

@@ -1,9 +1,12 @@
 """The one reader: any source as a `Table`."""
 
+import itertools
+import logging
 import os
 import re
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -20,6 +23,8 @@ from ldr.data.parquet import is_parquet, read_parquet
 from ldr.data.table import Table, decimal_mark, name_key
 from ldr.errors import LDRError, check_choice, listing
 from ldr.files import expand
+
+log = logging.getLogger(__name__)
 
 Source = str | Path | pd.DataFrame | Mapping[str, Any] | np.ndarray | Tensor | Table
 
@@ -57,20 +62,21 @@ def read_table(
             return read_arrays(path)
         if not any(path.glob("**/*.parquet")) and holds_images(path):
             return read_images(path, image_size)
-        frame = _read_frame(path, task)
+        frame, delimiter = _read_frame(path, task)
     except (FileNotFoundError, NotADirectoryError):
         raise LDRError(f"There is no file {path}. Check data.path.") from None
     except _UNREADABLE as error:
         raise LDRError(f"Cannot read {path}: {error}") from error
-    frame = _tidy(frame, str(path))
-    return Table(frame, str(path), decimal or _decimal_mark(frame, str(path), task, usual_decimal))
+    table = Table(_tidy(frame, str(path)), str(path))
+    return replace(table, decimal=decimal or _decimal_mark(table, task, usual_decimal, delimiter))
 
 
-def _read_frame(path: Path, task: str) -> pd.DataFrame:
+def _read_frame(path: Path, task: str) -> tuple[pd.DataFrame, str | None]:
+    """And the delimiter, if the file has one."""
     if found := workbook.locate(path):
-        return delimited.parse(workbook.sheet_as_text(*found, task), task, path)
+        return delimited.parse(workbook.sheet_as_text(*found, task), task, path)[0], None
     if is_parquet(path):
-        return read_parquet(path)
+        return read_parquet(path), None
     return delimited.parse(delimited.read_text(path), task, path)
 
 
@@ -78,6 +84,9 @@ def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     """Trim the names, drop saved indexes and other nameless columns, and number the rows."""
     names = pd.Index([str(name).strip() for name in frame.columns])
     named = [not _UNNAMED.fullmatch(name.lower()) for name in names]
+    for place in range(named.index(True) if any(named) else 0, len(named)):
+        if not named[place] and frame.iloc[:, place].dropna().astype(str).str.strip().ne("").any():
+            log.warning(f"{source}: column {place + 1} has cells but no name, and is left out.")
     frame = frame.set_axis(names, axis=1)
     frame = frame if all(named) else frame.loc[:, named]
     if (twice := frame.columns.duplicated()).any():
@@ -85,22 +94,27 @@ def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def _decimal_mark(frame: pd.DataFrame, source: str, task: str, usual: str | None) -> str:
+def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:
     """The mark for columns that do not show their own: that of the others, or the usual one."""
-    text: pd.DataFrame = frame.select_dtypes("string")
+    text: pd.DataFrame = table.frame.select_dtypes("string")
     columns = [cells for name, cells in text.items() if name_key(name) != name_key(task)]
-    shown: set[str | None] = set()
+    shown: set[str] = set()
     for cells in columns:
-        shown |= {decimal_mark(cells)} - {None}
-        if "." in shown:
-            break
-    if shown or usual:
-        return "," if (shown or {usual}) == {","} else "."
-    for cells in columns:
-        doubtful = cells[cells.str.fullmatch(r"\W*[1-9]\d{0,2},\d{3}\W*").fillna(False)]
-        if len(doubtful):
+        if "." not in shown or cells.str.contains(",", regex=False).any():
+            shown.update(decimal_mark(cells) or "")
+    if len(shown) == 1:
+        return shown.pop()
+    usual = None if shown else usual
+    # Files with semicolons tend to have decimal commas, and files with commas decimal points.
+    settled = {
+        ",": usual == "," or (usual == "." and delimiter != ";"),
+        ".": usual == "." or delimiter != ("," if usual else ";"),
+    }
+    for mark, cells in itertools.product([m for m in settled if not settled[m]], columns):
+        doubtful = cells[cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*").fillna(False)]
+        if len(doubtful) and not decimal_mark(cells):
             raise LDRError(
-                f"{source}: the comma in {doubtful.iloc[0]!r} could mark decimals or thousands. "
+                f"{table.source}: the mark in {doubtful.iloc[0]!r} could be of decimals or thousands. "
                 "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
             )
-    return "."
+    return usual or "."

@@ -151,7 +151,7 @@ class Roles:
 
     def _long(self, table: Table) -> tuple[Table, NDArray, pd.Series, pd.DataFrame]:
         totals = table.text(self.task_column(table)).str.fullmatch("(grand )?total:?", case=False)
-        labelled = has_label(table, self.label_column(table))
+        labelled = has_label(table, [self.label_column(table)])[0]
         if totals.sum() == 1 and totals.iloc[-1]:
             log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
             labelled = labelled & ~totals.to_numpy(bool)
@@ -173,7 +173,7 @@ class Roles:
                 f"{table.source} has none of the label columns {listing(self.labels or ())}. "
                 "Name its own with data.labels."
             )
-        filled = np.stack([has_label(table, name) for name in columns.values()])
+        filled = has_label(table, list(columns.values()))
         table, filled = table.where(filled.any(0)), filled[:, filled.any(0)]
         cells = {
             name: table.text(name)[f] for name, f in zip(columns.values(), filled, strict=True)

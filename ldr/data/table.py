@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
@@ -27,8 +28,8 @@ SPLITS = {
 
 _SAMPLE_ROWS = 2000
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
-# These may be real categories, so they are missing only among numbers.
-_NO_NUMBER = ("none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".")
+# These may be real categories, so they are missing only among numbers and dates.
+NO_NUMBER = ("none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".")
 
 
 def name_key(name: object) -> str:
@@ -91,10 +92,17 @@ class Table:
         """The column with this name, spelt as the table spells it."""
         if name in self.frame.columns:
             return name
-        found = [column for column in self.frame.columns if name_key(column) == name_key(name)]
+        found = self._spellings.get(name_key(name), [])
         if len(found) > 1:
             raise LDRError(f"{self.source}: {name!r} could be any of {listing(found)}.")
         return found[0] if found else None
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for column in self.frame.columns:
+            found.setdefault(name_key(column), []).append(column)
+        return found
 
     def require(self, name: str, remedy: str) -> str:
         if (found := self.find(name)) is not None:
@@ -152,7 +160,7 @@ class Table:
             if plain is not None:  # the usual case, at a tenth of the cost
                 return plain, np.zeros(len(cells), bool)
         text = self.text(column).str.lower()
-        missing = text.isin(_MISSING + _NO_NUMBER)
+        missing = text.isin(_MISSING + NO_NUMBER)
         decimal = decimal_mark(text) or self.decimal
         if decimal == "." and (plain := _as_floats(text.mask(missing))) is not None:
             return plain, np.zeros(len(cells), bool)

@@ -152,6 +152,11 @@ def _heads(file: Callable[[], File]) -> Tensor:
 def _read_manifest(path: Path, directory: Path) -> dict[str, Any]:
     if not path.is_file():
         state = "holds no model" if directory.exists() else "does not exist"
+        if (directory / "last.ckpt").exists():
+            raise LDRError(
+                f"{directory} holds an unfinished run, which resume=true continues. "
+                "Any run that it is replacing waits in its previous-run folder."
+            )
         raise LDRError(f"{directory} {state}. Name the folder that `ldr train` wrote.")
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))

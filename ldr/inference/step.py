@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +45,9 @@ def log_posterior(
     learner: Learner, position: Float[Tensor, "c p"], batch: Batch
 ) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"], Diagnostics]:
     """Each chain's log posterior with the heads integrated out (eq. 43), and its gradient."""
-    with torch.enable_grad(), tf32():
+    # A user's module may read torch's older precision switches, which raise while ours is set.
+    backbone = learner.heads.architecture.backbone
+    with torch.enable_grad(), nullcontext() if backbone and backbone.kind == "custom" else tf32():
         leaf = position.detach().requires_grad_()
         evidence, solution = learner.heads.evidence(learner.prior.weights(leaf), batch)
         total = (evidence * batch.weight).sum(-1)

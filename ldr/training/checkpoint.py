@@ -1,7 +1,7 @@
 """One checkpoint file, replaced atomically: now and then, on a signal, and after the last step."""
 
+import io
 import math
-import pickle
 import time
 import zipfile
 from pathlib import Path
@@ -9,14 +9,23 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ldr import signals
 from ldr.errors import LDRError
 from ldr.files import replacing
 from ldr.training import hardware
-from ldr.training.monitor import is_logging_step
 
 _KEY = "ldr_run"
+_VOTE_SECONDS = 1.0
+
+
+class _Direct(TorchCheckpointIO):
+    """Lightning's goes by way of the temporary folder, which may be full."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint, buffer := io.BytesIO())  # torch would hide why a write failed
+        Path(path).write_bytes(buffer.getbuffer())
 
 
 class AtomicCheckpoint(Callback):
@@ -29,29 +38,27 @@ class AtomicCheckpoint(Callback):
     def __init__(self, path: Path, seconds: float, record: dict[str, Any] | None = None) -> None:
         self.path, self.seconds, self.record = path, seconds, record
         self._saved, self._signal = -math.inf, 0
+        self._next_vote, self._voted, self._period = 0, -math.inf, 1
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         """Signals wait for the step to end. Lightning puts the handlers back after `fit`."""
+        trainer.strategy.checkpoint_io = _Direct()
         signals.handle(self._note)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         last = trainer.global_step == trainer.max_steps
-        # Only just after a logging step is the loss known to have been finite.
-        checked = last or is_logging_step(trainer)
-        due, number = checked and time.monotonic() - self._saved >= self.seconds, self._signal
-        if trainer.world_size > 1:  # the ranks must agree, and asking at every step would slow them
-            due, number = self._agreed(trainer, due, number) if checked else (False, 0)
-        if due or last or number:
+        due, number = time.monotonic() - self._saved >= self.seconds, self._signal
+        if trainer.world_size > 1:
+            voting = last or trainer.global_step >= self._next_vote
+            due, number = self._agreed(trainer, due, number) if voting else (False, 0)
+        if last or number or (due and module.steady):  # a failing run keeps its earlier one
             self._save(trainer)
         if last:  # the final pass can be cut short at any point
             signals.handle(signals.interrupt)
             number = number or self._signal
         if number:
-            raise signals.Interrupted(
-                number,
-                f"Step {trainer.global_step:,} of {trainer.max_steps:,} is saved. "
-                f"To go on, repeat the command with out={self.path.parent} resume=true.",
-            )
+            note = f"Step {trainer.global_step:,} of {trainer.max_steps:,} is saved."
+            raise signals.Interrupted(number, note * trainer.is_global_zero)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = self.record
@@ -60,10 +67,13 @@ class AtomicCheckpoint(Callback):
         self._signal = number
 
     def _agreed(self, trainer: Trainer, due: bool, number: int) -> tuple[bool, int]:
-        ranks = hardware.ranks(trainer)
-        votes = torch.zeros(ranks.size, 2, dtype=torch.long)
-        votes[ranks.rank] = torch.tensor([due, number])
-        due, number = ranks.sum_(votes).amax(0).tolist()
+        """The ranks vote about once a second, because asking at every step would slow them."""
+        ranks, now = hardware.ranks(trainer), time.monotonic()
+        votes = torch.zeros(ranks.size, 3, dtype=torch.long)
+        votes[ranks.rank] = torch.tensor([due, number, now - self._voted > _VOTE_SECONDS])
+        due, number, late = ranks.sum_(votes).amax(0).tolist()
+        self._period = max(self._period // 2, 1) if late else self._period + 1
+        self._next_vote, self._voted = trainer.global_step + self._period, now
         return bool(due), number
 
     def _save(self, trainer: Trainer) -> None:
@@ -83,7 +93,9 @@ def read_record(path: Path) -> tuple[int, dict[str, Any]]:
                 raise zipfile.BadZipFile("a checksum differs")
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         return saved["global_step"], dict(saved[_KEY])
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, KeyError, TypeError) as error:
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # damage can surface as any kind
         raise LDRError(
             f"{path} is damaged, or is not a checkpoint of `ldr train`. "
             "Start again with overwrite=true in place of resume=true."

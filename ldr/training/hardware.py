@@ -14,7 +14,10 @@ from ldr.model.architecture import Architecture
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 SMALLER_STEP = "Lower data.batch_rows, or data.task_rows if tasks are longer than a batch."
-SMALLER_MODEL = "Lower hyperposterior.draws or model.megabytes."
+SMALLER_MODEL = (
+    "Finish with trainer.accelerator=cpu resume=true, "
+    "or start again with a lower hyperposterior.draws or model.megabytes."
+)
 
 
 def check(trainer: Trainer) -> None:

@@ -107,6 +107,11 @@ class LDRModule(LightningModule):
             )
         return self._fitted
 
+    @property
+    def steady(self) -> bool:
+        """While fitting, whether the loss has mostly been finite of late. It waits for the device."""
+        return self._trajectory is not None and self._monitor.steady(self._trajectory.state)
+
     def architecture_for(self, data: TaskDataModule) -> Architecture:
         """The sizes that this module takes on that data."""
         return structure.architecture(data, self.hparams, next(iter(self._custom), None))

@@ -52,6 +52,11 @@ class Monitor:
         self._restart()
         return scalars
 
+    def steady(self, state: State) -> bool:
+        """Whether most of the steps since the last flush, and those just before, were finite."""
+        recent = int((state.divergences - self._divergences).max())
+        return not self._bad_steps and 2 * recent <= len(self._steps)
+
     def _restart(self) -> None:
         self._steps: list[Diagnostics] = []
         self._seen, self._started = 0, time.perf_counter()

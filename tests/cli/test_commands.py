@@ -202,3 +202,14 @@ def test_users_text_drives_neither_the_terminal_nor_tensorboard_nor_a_file_name(
     # Only the text plugin renders Markdown.
     events = EventAccumulator("run/tensorboard").Reload()
     assert not events.Tags()["tensors"] and "<img" not in str(events.Tags())
+
+
+def test_train_says_how_it_understood_the_columns(capsys):
+    frame = table().assign(PatientID=range(240), day="2024-01-01")
+    frame.loc[0, "label"], frame.loc[1, "day"] = None, "2024-03-01"
+    frame.to_csv("columns.csv", index=False)
+    assert main(["train", "data.path=columns.csv", "trainer.max_steps=2"]) == 0
+    printed = capsys.readouterr().out
+    kinds = ("2 numeric: 'x1', 'x2'", "1 dated: 'day'", "1 categorical: 'colour'")
+    for said in (*kinds, "left out as an identifier: 'PatientID'", "skipped 1 with no label"):
+        assert said in printed

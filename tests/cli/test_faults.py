@@ -66,7 +66,7 @@ def test_after_sigterm_a_run_ends_with_the_same_model_and_may_be_resumed_again()
 
 @pytest.mark.parametrize(
     ("number", "step", "status", "saved"),
-    [(signal.SIGINT, 5, 130, 5), (signal.SIGKILL, 63, -9, 50), (signal.SIGKILL, 5, -9, None)],
+    [(signal.SIGINT, 5, 130, 5), (signal.SIGKILL, 63, -9, 62), (signal.SIGKILL, 1, -9, None)],
     ids=["ctrl-c", "kill", "kill before a checkpoint"],
 )
 def test_other_ends_lose_at_most_one_interval(number, step, status, saved):
@@ -86,6 +86,39 @@ def stopped_in_the_final_pass():
 def test_a_signal_during_the_final_pass_loses_no_step():
     assert Child(stopped_in_the_final_pass).ended()[0] == 143 and saved_step() == 70
     assert main(RESUME) == 0 and same_as_whole()
+
+
+def test_a_run_that_replaces_its_own_init_can_be_resumed_from_no_other(capsys):
+    words = [*TRAIN, "out=whole", "init=whole", "overwrite=true", "trainer.max_steps=8"]
+    assert main([*words, "out=expected"]) == 0
+    assert Child(signalled, words, 4, signal.SIGTERM).ended()[0] == 143
+    assert main(["predict", "run=whole", "data.path=rows.csv"]) == 2
+    assert main([*words, "resume=true", "init=expected"]) == 2
+    printed = capsys.readouterr().err
+    assert "previous-run" in printed and "init is not the model" in printed
+    Path("whole/previous-run/mine.txt").touch()
+    assert main([*words, "resume=true"]) == 0
+    assert ldr.load("whole").predict(FRAME).equals(ldr.load("expected").predict(FRAME))
+    assert [path.name for path in Path("whole/previous-run").iterdir()] == ["mine.txt"]
+
+
+def test_a_sweep_is_resumed_from_its_own_folder():
+    _, printed = Child(signalled, [*TRAIN, "-m", "seed=0,1", "out=a b"], 2, signal.SIGINT).ended()
+    assert "with 'out=a b' resume=true" in printed
+
+
+def without_privileges(words):
+    Path().chmod(0o755)
+    Path("closed").mkdir(0o555)
+    if os.geteuid() == 0:
+        main([*words, "--cfg"])  # another user may be unable to read what this imports
+        os.seteuid(65534)
+    return main(words)
+
+
+def test_an_unwritable_out_is_found_before_training():
+    status, printed = Child(without_privileges, [*TRAIN, "out=closed/run"]).ended()
+    assert status == 2 and "Permission denied" in printed and "Trained" not in printed
 
 
 def swapped(frame, one, other):

@@ -2,7 +2,9 @@
 
 import gzip
 import io
+from contextlib import nullcontext
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import openpyxl
@@ -48,6 +50,12 @@ SAVED = {
     "index": text(index=True).encode(),
     "spelt missing": text(na_rep="N/A").encode(),
     "a total": f"{text()}Total,,1,2,,1500\n".encode(),
+    "commas after the rows only": text().replace("\n", ",\n").replace(",\n", "\n", 1).encode(),
+    "a comma after the header only": text().replace("\n", ",\n", 1).encode(),
+    "R's row numbers": text(FRAME.set_axis(FRAME.index + 1), index=True)[1:].encode(),
+    "a title about the task": f"Task,credit risk,,,,\n{text()}".encode(),
+    "two encodings": text(FRAME[:16]).encode() + text(FRAME[16:]).encode("cp1252"),
+    "spaces before quotes": text(quoting=1).replace('","', '", "').encode(),
     "quoted": text(quoting=1).encode(),
     "gzip": gzip.compress(text().encode()),
     "excel": excel({"rows": FRAME}),
@@ -82,6 +90,66 @@ def test_a_partitions_name_is_text_and_stray_files_are_passed_over(ids):
         Path("dt=1", name).write_text("done")
     found = read_table("dt=1")
     assert sorted(Roles().task_ids(found)) == sorted(map(str, ids)) and len(found.names) == 2
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [({"task": ["007"]}, "does not fit.*task"), ({"split": ["test"]}, "columns 'split'"), ({}, "")],
+)
+def test_the_parts_of_a_parquet_folder_must_agree(later, message):
+    Path("parts").mkdir()
+    pd.DataFrame({"task": [7], "x": [1], "note": [None]}).to_parquet("parts/0.parquet")
+    pd.DataFrame({"task": [8], "x": [2.5], "note": ["a"]} | later).to_parquet("parts/1.parquet")
+    with pytest.raises(LDRError, match=message) if message else nullcontext():
+        assert read_table("parts").numbers("x")[0].tolist() == [1, 2.5]
+
+
+def test_a_typed_decimal_is_never_thousands():
+    content = pd.DataFrame({"task": ["a"], "x": [Decimal("1.250")]}).to_parquet()
+    assert read(content, usual_decimal=",").numbers("x")[0].tolist() == [1.25]
+
+
+@pytest.mark.parametrize(
+    ("content", "usual"),
+    [
+        ("task;x\na;950\na;1.200\n", None),
+        ("task;version;w;x\na;1.2;2,5;1,250\n", None),
+        ("task,x\na,1.250\n", ","),
+        ("task;x\na;1,250\n", "."),
+    ],
+)
+def test_signs_that_disagree_about_the_decimal_mark_are_refused(content, usual):
+    with pytest.raises(LDRError, match=r"data\.decimal"):
+        read(content, usual_decimal=usual)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d%b%Y", "%m/%d/%Y %I:%M %p"])
+def test_a_stray_word_among_dates_is_reported_with_its_row(form):
+    frame = FRAME.assign(split="train", day=pd.date_range("2022-01-01", periods=32).strftime(form))
+    frame.loc[3, "day"] = "-"
+    day = next(f for f in prepare(read_table(frame), Roles()).schema.features if f.name == "day")
+    assert day.centre == pytest.approx(18993 + (496 - 3) / 31)
+    frame.loc[7, "day"] = "unknown"
+    with pytest.raises(LDRError, match="'day', row 8: 'unknown' is not a date"):
+        prepare(read_table(frame), Roles())
+
+
+def test_a_note_in_most_cells_does_not_make_numbers_into_categories():
+    frame = table().astype({"x1": str})
+    frame.loc[100:, "x1"] = "not measured"
+    with pytest.raises(LDRError, match=r"'x1', row 101 .* 'not measured' is not a number"):
+        prepare(read_table(frame), Roles())
+
+
+def test_a_task_whose_labels_are_all_minus_signs_is_kept():
+    corpus = prepare(read("x,A,B\n1,+,-\n2,-,-\n3,+,-\n"), Roles(labels=["A", "B"]))
+    assert corpus.train.lengths.tolist() == [3, 3]
+
+
+def test_every_spelling_of_a_split():
+    rows = "".join(f"a,1,{split}\n" for split in ("Train", "val", "valid", " Validation", "test"))
+    found = Roles().examples(read(f"task,label,split\n{rows}")).splits
+    assert list(found) == ["train", "val", "val", "val", "test"]
 
 
 def test_a_workbook_with_two_tables_needs_its_sheet_named():
@@ -161,6 +229,7 @@ def test_a_doubtful_comma_is_refused_until_it_is_settled():
         (b"task,x,y\na,1,2\nb,2\n", "row 2: 2 cells"),
         (b'task,x\na,1\nb,"2\nc,3\n', "row 2: a quote is not closed"),
         (b'task,x\na,"1\nb,2\nc,"3\nd,4\n', "row 1: a quote is not closed"),
+        (b'task,n,y\ra,"x,0\rb,"y,1\rc,z,1\r', "row 1: a quote is not closed"),
         (b"task,x\n#a,1\n#b,2,3\n#c,4\n", "row 2: 3 cells"),
         (b"PK\x03\x04", "spreadsheet"),
         (b"\x89PNG\0\0", "not a text table"),
@@ -169,7 +238,7 @@ def test_a_doubtful_comma_is_refused_until_it_is_settled():
         (SAVED["excel"][:2000], "damaged"),
         (SAVED["excel"].replace(b"sheet1.xml", b"sheet1.xmm", 1), "Cannot read the workbook"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_file_is_refused_by_its_cause(content, message):
     with pytest.raises(LDRError, match=message):

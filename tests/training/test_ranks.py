@@ -1,6 +1,7 @@
 """Two gloo processes, which meet through a file and talk on loopback."""
 
 import json
+import re
 import signal
 import sys
 from functools import partial
@@ -102,7 +103,7 @@ def test_under_slurm_one_ranks_signal_saves_the_run_and_trainer_devices_finishes
     stops = [(None, None), (20, signal.SIGTERM)]
     children = [Child(signalled, TRAIN, *stops[rank], variables=srun(rank)) for rank in range(2)]
     (status, printed), (other, _) = (child.ended() for child in children)
-    assert status == other == 143 and "Step 50 of 60 is saved" in printed
+    assert status == other == 143 and re.search(r"Step 2\d of 60 is saved", printed)
 
     assert main([*TRAIN, "resume=true"]) == 2
     assert "the number of processes is 1, and was 2" in capfd.readouterr().err
