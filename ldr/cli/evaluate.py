@@ -70,4 +70,6 @@ def _summarise(comparison: Comparison) -> None:
         terminal.item("" if rivals else "Baselines", comparison.caveat)
     if "worse" in (by_task := comparison.by_task) and by_task["worse"].any():
         worse = by_task[by_task["worse"]].sort_values("gain")["task"]
-        terminal.item("Worse", f"{len(worse):,} would do better alone: {listing(worse)}")
+        terminal.item(
+            "Worse", f"{len(worse):,} would gain from a linear model of their own: {listing(worse)}"
+        )

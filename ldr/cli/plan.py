@@ -41,6 +41,8 @@ def run(config: Plan) -> None:
     with replacing(out / _FIGURE) as draft:
         figure.draw(found).savefig(draft, format="png", dpi=130)
     _summarise(found, plan)
+    if reading.roles.layout == "wide":
+        _say("", "Each filled cell of a label column counts as a row here.")
     terminal.item("Wrote", f"{out / _PLAN} and {out / _FIGURE}")
 
 
@@ -61,7 +63,9 @@ def _training_data(run: Path, data: TrainingRows) -> TrainingRows:
         place for place in map(Path.resolve, places) if place.exists() or place.parent.is_file()
     ]
     if not found:
-        raise LDRError(f"The run learned from {places[-1]}, which is gone. Give data.path=FILE.")
+        raise LDRError(
+            f"The run learned from {places[-1]}, which is not found from here. Give data.path=FILE."
+        )
     # `adapt` may have been given other names than the model's, which are `train`'s.
     earlier = saved if "run" in config else {}
     names: dict[str, Any] = {k: earlier.get(k) for k, name in asdict(data).items() if name is None}
@@ -78,6 +82,7 @@ def _plan(found: Forecast, prices: advice.Prices) -> dict[str, Any]:
         "a": a._asdict(),
         "b": b._asdict(),
         "labels_for_a_new_task": found.labels_needed()._asdict(),
+        "new_task_gap": found.new_task_gap,
         "rows_worth_one_task": advice.task_worth(found),
         "cost": dict(zip(asdict(prices), prices.filled(found), strict=True)),
         "purchase": purchase._asdict() | {"change": purchase.change._asdict()},
@@ -102,7 +107,11 @@ def _summarise(found: Forecast, plan: dict[str, Any]) -> None:
     for times in MULTIPLES[1:3]:
         terminal.item(f"{times}x tasks", advice.nats(found.change(times, 1)))
         terminal.item(f"{times}x rows", advice.nats(found.change(1, times)))
-    _say("New task", f"needs {spanned('labels_for_a_new_task')} labels to come near a trained one")
+    behind = f"starts {plan['new_task_gap']:.2g} nats a row behind a trained one"
+    _say(
+        "New task",
+        f"{behind}, and closes 90% of that with {spanned('labels_for_a_new_task')} labels",
+    )
     worth = advice.amount(plan["rows_worth_one_task"])
     _say("Worth", f"to today's tasks, one more task is worth {worth} more rows of their own")
     _say("Advice", plan["recommendation"])

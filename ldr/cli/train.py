@@ -82,7 +82,8 @@ def run(config: Train) -> None:
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
-        dashboard.finish(logger, config, module.fitted, data.table, scored, curve)
+        trained = next(iter(data.corpus.splits.values())).table
+        dashboard.finish(logger, config, module.fitted, trained, scored, curve)
 
     summary.model(module.fitted, config, time.perf_counter() - started)
     for overall in (first, *others):

@@ -114,7 +114,7 @@ def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | N
         doubtful = cells[cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*").fillna(False)]
         if len(doubtful) and not decimal_mark(cells):
             raise LDRError(
-                f"{table.source}: the mark in {doubtful.iloc[0]!r} could be of decimals or thousands. "
+                f"{table.source}: {doubtful.iloc[0]!r} could have decimals or thousands. "
                 "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
             )
     return usual or "."

@@ -22,7 +22,7 @@ _IN_USE, _NEGLIGIBLE = 0.98, 0.01
 
 
 def probe(model: Contents, table: Table) -> Tensor:
-    """Some of the table's inputs, in a random order."""
+    """Some of the table's inputs, in a random order. Its rows must all be fit to code."""
     rng = np.random.default_rng(0)
     inputs = model.schema.inputs(table.where(rng.permutation(len(table)) < _PROBE_ROWS), warn=False)
     return inputs[rng.permutation(len(inputs))]
@@ -48,7 +48,8 @@ def layout(model: Contents, inputs: Tensor, wanted: pd.Index | None = None) -> p
 def feature_variances(model: Contents, inputs: Tensor) -> NDArray[np.float64]:
     """The variance of the logits along each independent combination of features, largest first.
 
-    Empty if there is no shared LDR. Heads count by their means, so what is unknown is not in use.
+    For numeric labels the unit is the noise's variance. Heads count by their means, so what is
+    unknown is not in use. Empty if there is no shared LDR.
     """
     architecture = model.inference.architecture
     size, count = architecture.head_size, architecture.features
@@ -61,6 +62,7 @@ def feature_variances(model: Contents, inputs: Tensor) -> NDArray[np.float64]:
     heads = (weights["head.mean"].unsqueeze(1) + whitened @ weights["head.factor"].mT)[..., :count]
     features = row_features(architecture, weights, inputs.double())[..., :count]
     logits = heads @ (features - features.mean(1, keepdim=True)).mT
+    logits /= weights.get("noise", torch.ones(1)).view(-1, 1, 1)
     variances = torch.linalg.svdvals(logits).square().mean(0) / logits[0].numel()
     return np.r_[variances.numpy(), np.zeros(count)][:count]
 

@@ -1,9 +1,10 @@
 """The simple options, tuned by cross-validation on training rows, on the model's own inputs."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ from ldr.progress import Progress
 Array = NDArray[np.float64]
 
 _FOLDS = 5
-_SLOPES, _INTERCEPTS = (0.01, 0.03, 0.1, 0.2, 0.4, 1.0, 3.0), (0.1, 0.3, 1.0, 3.0)
-_TREES = ((4, 0.1), (31, 0.1))
+_STEP, _MOST_STEPS, _PROGRESS = 2.0, 14, 1e-5
+_LEAVES = (4, 31)
 _WIDEST_FOR_TREES = 256
 # Rows times inputs: in a sample to tune on, and in any one fit.
 _TUNING_CELLS, _FITTING_CELLS, _NARROWEST = 1 << 19, 1 << 24, 16
@@ -75,18 +76,19 @@ class _Labels:
     """Two, or the number of classes, or zero for numbers."""
     classes: bool
 
-    def answer(self, estimator: Any, inputs: Any, train: Rows, queries: Any, test: Rows) -> Array:
+    def answer(self, estimator: Any, code: Callable[[Rows], Any], train: Rows, test: Rows) -> Array:
+        inputs, labels = code(train), train.labels
+        if self.values:  # a blank row of each label lets a sample lack one
+            blank = sparse.csr_matrix((self.values, inputs.shape[1]))
+            dense = isinstance(inputs, np.ndarray)
+            inputs = np.r_[inputs, blank.toarray()] if dense else sparse.vstack([inputs, blank])
+            labels = np.r_[labels, np.arange(self.values)]
+        estimator.fit(inputs, labels)
+        step = test.affordable(_TUNING_CELLS)
+        parts = (test.take(slice(i, i + step)) for i in range(0, len(test.labels), step))
         if not self.values:
-            return np.asarray(estimator.fit(inputs, train.labels).predict(queries))
-        # A blank row of each label lets a sample lack one, and keeps every rate above zero.
-        blank = sparse.csr_matrix((self.values, inputs.shape[1]))
-        inputs = (
-            sparse.vstack([inputs, blank], "csr")
-            if sparse.issparse(inputs)
-            else np.r_[inputs, blank.toarray()]
-        )
-        estimator.fit(inputs, np.r_[train.labels, np.arange(self.values)])
-        return np.asarray(estimator.predict_proba(queries)[self._asked(test)])
+            return np.concatenate([estimator.predict(code(part)) for part in parts])
+        return np.concatenate([estimator.predict_proba(code(p))[self._asked(p)] for p in parts])
 
     def base_rate(self, train: Rows, test: Rows) -> Array:
         if not self.values:
@@ -108,13 +110,15 @@ class _Labels:
 def baselines(
     train: Rows, test: Rows, likelihood: str, classes: bool, seed: int, progress: Progress | None
 ) -> dict[str, Baseline]:
-    """`base_rate`, `pooled` and `separate`. Classes cannot be pooled, and may be too many."""
+    """`base_rate`, `pooled` and `separate`. Classes cannot be pooled, and too many get none."""
     values = len(train.tasks) if classes else 2 * (likelihood == "bernoulli")
     kind, rng = _Labels(values, classes), np.random.default_rng(seed)
-    train = train.take(rng.permutation(len(train.labels)))
+    train, width = train.take(rng.permutation(len(train.labels))), train.tasks.inputs.shape[1]
     folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS  # by the row, which tasks may share
-    some = train.take(slice(train.affordable(_TUNING_CELLS)))
+    some = train.take(slice(train.affordable(_TUNING_CELLS // (values if classes else 1))))
     most = train.take(slice(train.affordable(_FITTING_CELLS)))
+    if classes and len(most.labels) * width * values > _MOST_CLASS_CELLS:
+        return {}
     sample = "" if len(most.labels) == len(train.labels) else f", on {len(most.labels):,} rows"
 
     def finished(description: str, learner: Learner, trial: "_Trial", rows: Rows) -> Baseline:
@@ -122,29 +126,27 @@ def baselines(
         return Baseline(description, kind.losses(test.labels, answers, trial(learner)[1]), answers)
 
     pooled = _Trial(kind, some, folds)
-    found = {"base_rate": finished("the same answer for every row", kind.base_rate, pooled, train)}
-    if classes and len(most.labels) * train.tasks.inputs.shape[1] * values > _MOST_CLASS_CELLS:
-        return found
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # under priors too wide to be chosen
-        best = pooled.best(partial(_linear, kind, scale) for scale in _SLOPES)
+    base = finished("the same answer for every row", kind.base_rate, pooled, train)
+    # Fits fail to converge only under penalties too weak to be chosen.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        best = pooled.tuned(partial(_linear, kind), [0.2])
         if classes:
-            name = f"a linear model for each class{sample}"
-            return found | {"separate": finished(name, best, pooled, most)}
+            each = finished(f"a linear model for each class{sample}", best, pooled, most)
+            return {"base_rate": base, "separate": each}
         name = "one linear model for all tasks"
-        if train.tasks.inputs.shape[1] <= _WIDEST_FOR_TREES:
-            trees = pooled.best(partial(_trees, kind, *shape, seed) for shape in _TREES)
+        if width <= _WIDEST_FOR_TREES:
+            trees = min((partial(_trees, kind, leaves, seed) for leaves in _LEAVES), key=pooled)
             if pooled(trees) < pooled(best):
                 name, best = "one set of boosted trees for all tasks", trees
-        found["pooled"] = finished(name + sample, best, pooled, most)
+        together = finished(name + sample, best, pooled, most)
         if progress:
             progress(1, 2)
-
         apart = _Trial(kind, _whole_tasks(train, rng), folds)
-        learner = cache(lambda *scales: partial(_each_task, kind, *scales))
-        slope = min(_SLOPES, key=lambda slope: apart(learner(slope, 1.0)))
-        best = apart.best(learner(slope, intercept) for intercept in _INTERCEPTS)
-        return found | {"separate": finished("a linear model for each task", best, apart, train)}
+        best = apart.tuned(partial(_each_task, kind), [0.2, 1.0])
+        each = finished("a linear model for each task", best, apart, train)
+    new = ~np.isin(test.owners, train.owners)
+    each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
+    return {"base_rate": base, "pooled": together, "separate": each}
 
 
 class _Trial:
@@ -165,8 +167,17 @@ class _Trial:
             self._results[learner] = self._kind.losses(rows.labels, answers, spread).mean(), spread
         return self._results[learner]
 
-    def best(self, learners: Iterable[Learner]) -> Learner:
-        return min(learners, key=self)
+    def tuned(self, family: Callable[..., Array], scales: list[float]) -> Learner:
+        """Doubles or halves each scale in turn, for as long as that helps."""
+        learner = cache(lambda scales: partial(family, *scales))
+        best = tuple(scales)
+        for place, factor in product([*range(len(scales))][::-1] * 2, (_STEP, 1 / _STEP)):
+            for _ in range(_MOST_STEPS):
+                moved = (*best[:place], best[place] * factor, *best[place + 1 :])
+                if not self(learner(moved))[0] < self(learner(best))[0] - _PROGRESS:
+                    break
+                best = moved
+        return learner(best)
 
 
 def _whole_tasks(train: Rows, rng: np.random.Generator) -> Rows:
@@ -182,22 +193,21 @@ def _penalised(kind: _Labels) -> Any:
 
 
 def _linear(kind: _Labels, scale: float, train: Rows, test: Rows) -> Array:
-    return kind.answer(_penalised(kind), scale * train.inputs, train, scale * test.inputs, test)
+    return kind.answer(_penalised(kind), lambda rows: scale * rows.inputs, train, test)
 
 
-def _trees(kind: _Labels, leaves: int, rate: float, seed: int, train: Rows, test: Rows) -> Array:
+def _trees(kind: _Labels, leaves: int, seed: int, train: Rows, test: Rows) -> Array:
     build = HistGradientBoostingClassifier if kind.values else HistGradientBoostingRegressor
     # Early stopping sets rows aside, and needs both labels among them.
     enough = min(train.labels.sum(), (1 - train.labels).sum()) if kind.values else len(train.labels)
     estimator = build(
-        learning_rate=rate,
         max_iter=300,
         max_leaf_nodes=leaves,
         l2_regularization=5.0,
         early_stopping=bool(enough >= 20),
         random_state=seed % 2**32,
     )
-    return kind.answer(estimator, train.inputs, train, test.inputs, test)
+    return kind.answer(estimator, lambda rows: rows.inputs, train, test)
 
 
 def _each_task(kind: _Labels, slope: float, intercept: float, train: Rows, test: Rows) -> Array:
@@ -208,13 +218,12 @@ def _each_task(kind: _Labels, slope: float, intercept: float, train: Rows, test:
     for group in np.setdiff1d(groups[test.owners], [-1]):
         members, asked = np.flatnonzero(groups == group), groups[test.owners] == group
         own = np.flatnonzero(groups[train.owners] == group)[: train.affordable(_FITTING_CELLS)]
-        rows, queries = train.take(own), test.take(asked)
-        inputs, wanted = (_blocks(part, members, (slope, intercept)) for part in (rows, queries))
-        answers[asked] = kind.answer(_penalised(kind), inputs, rows, wanted, queries)
+        code = partial(_blocks, members, (slope, intercept))
+        answers[asked] = kind.answer(_penalised(kind), code, train.take(own), test.take(asked))
     return answers
 
 
-def _blocks(rows: Rows, tasks: Indices, scales: Sequence[float]) -> sparse.csr_matrix:
+def _blocks(tasks: Indices, scales: Sequence[float], rows: Rows) -> sparse.csr_matrix:
     inputs = rows.inputs
     count, width = inputs.shape
     inputs *= np.repeat(scales, [width - 1, 1])

@@ -17,6 +17,11 @@ from ldr.progress import Progress
 
 _FEWEST_TRAINING_ROWS = 10
 _FALSE_DISCOVERIES = 0.1
+_OUTCOMES = {
+    True: ("Sharing helped", "Sharing did not help"),
+    False: ("The model, which shares nothing, won", "The model, which shares nothing, lost"),
+}
+_UNSEEN_OVERLAP = "If the model was trained on some of the scored rows, that cannot be seen here."
 
 
 class Method(NamedTuple):
@@ -35,6 +40,8 @@ class Comparison(NamedTuple):
     """The scores' table, with each baseline's log loss, the `gain` on `separate`, and `worse`."""
     caveat: str | None
     """Why there are no baselines, or why they may be unfair."""
+    shared: bool
+    """Whether any task learned from another."""
 
     @property
     def verdict(self) -> str:
@@ -43,17 +50,19 @@ class Comparison(NamedTuple):
             return "The model was not compared with baselines."
         (value, lower, upper), name = min(rivals)
         best, size = f"the best simple option, {name}", f"{abs(value):.2g} nats a row"
+        won, lost = _OUTCOMES[self.shared]
         if lower > 0:
-            return f"Sharing helped: log loss is {size} lower than with {best}."
+            return f"{won}: log loss is {size} lower than with {best}."
         if upper < 0:
-            return f"Sharing did not help: log loss is {size} higher than with {best}."
+            return f"{lost}: log loss is {size} higher than with {best}."
         return f"Too close to call: chance could explain the gap of {size} to {best}."
 
 
 def alone(model: Contents, scores: Scores, caveat: str) -> Comparison:
     rows = scores.rows
     own = _method(model, "this model", rows, rows["log_loss"], rows["prediction"])
-    return Comparison({"ldr": own._replace(excess=None)}, scores.by_task, caveat)
+    shared = model.inference.architecture.sharing != "none" and len(model.tasks) > 1
+    return Comparison({"ldr": own._replace(excess=None)}, scores.by_task, caveat, shared)
 
 
 def compare(
@@ -61,41 +70,62 @@ def compare(
 ) -> Comparison:
     """The `scores` are those that `evaluate` gave for this table."""
     splits = model.schema.roles.examples(table).by_split()
-    if scores.overall["in_sample"]:
-        return alone(model, scores, "Baselines need rows that the model was not trained on.")
-    if scores.overall["split"] != "test" and "train" in splits:
-        return alone(model, scores, "Every row is scored, so none is left to fit baselines to.")
-    if len(train := splits.get("train", ())) < _FEWEST_TRAINING_ROWS:
-        count = f"only {len(train)}" if len(train) else "no"
-        remedy = "Give one with a split column of train and test."
-        return alone(model, scores, f"The file has {count} training rows for baselines. {remedy}")
-    assert isinstance(train, Examples)
+    if (train := splits.get("train")) is not None:  # not the tasks that the model was denied
+        train = train.where(model.example_numbers(train) >= 0)
+    if reason := _obstacle(model, scores, train):
+        return alone(model, scores, reason)
+    assert train is not None
     rows, label = scores.rows, model.schema.label
     classes, test = model.schema.roles.layout == "classes", splits["test"]
-    if classes:  # the same choice that the model had
-        train, test = (part.where(model.example_numbers(part) >= 0) for part in (train, test))
+    if classes:
+        test = test.where(model.example_numbers(test) >= 0)
     ids = distinct(train.tasks).union(distinct(test.tasks))
 
     def coded(part: Examples) -> Rows:
         numbers = ids.get_indexer(part.tasks).astype(np.int64)
         return Rows.of(model.schema.tasks(part, numbers, len(ids), warn=False), classes)
 
-    methods, by_task, _ = alone(model, scores, "")
-    by_task, losses = by_task.set_index("task"), {}
     found = baselines(coded(train), coded(test), label.likelihood, classes, seed, progress)
+    if not found:
+        return alone(model, scores, "There are too many classes and inputs to tune a baseline.")
+    methods, by_task, _, shared = alone(model, scores, "")
+    by_task, losses = by_task.set_index("task"), {}
     for name, (description, coded_losses, answers) in found.items():
         losses[name] = pd.Series(coded_losses + np.log(label.scale))
         predictions = pd.Series(label.centre + label.scale * answers)
         methods[name] = _method(model, description, rows, losses[name], predictions)
         by_task[f"{name}_log_loss"] = losses[name].groupby(rows["task"]).mean()
-    caveat = None
-    if not trained_on(model, train):
-        caveat = "The baselines learned from this file's training rows, and the model from others."
-    if "separate" in losses:
-        by_task = by_task.join(_gains(losses["separate"] - rows["log_loss"], rows["task"]))
-    else:
-        caveat = "There are too many classes and inputs to tune a linear model for each."
-    return Comparison(methods, by_task.reset_index(), caveat)
+    if (fitted := rows["task"].isin(distinct(train.tasks))).any():
+        gains = _gains((losses["separate"] - rows["log_loss"])[fitted], rows["task"][fitted])
+        by_task = by_task.join(gains).assign(worse=lambda joined: joined["worse"].eq(True))
+    return Comparison(methods, by_task.reset_index(), _unfairness(model, train), shared)
+
+
+def _obstacle(model: Contents, scores: Scores, train: Examples | None) -> str | None:
+    if scores.overall["in_sample"]:
+        return "Baselines need rows that the model was not trained on."
+    if train is None:
+        return (
+            "The file has no training rows for baselines: those need a split column of train and "
+            f"test. {_UNSEEN_OVERLAP}"
+        )
+    if scores.overall["split"] != "test":
+        return "Every row is scored, so none is left to fit baselines to."
+    if len(train) < _FEWEST_TRAINING_ROWS:
+        return f"The file's {len(train)} training rows of known tasks are too few for baselines."
+    if model.schema.roles.layout == "classes" and len(distinct(train.tasks)) < len(model.tasks):
+        return "Baselines need training rows of all the classes that the model chooses among."
+    return None
+
+
+def _unfairness(model: Contents, train: Examples) -> str | None:
+    learned = max(model.tasks["rows"].sum(), int(model.memory().get("rows", 0)))
+    if learned == len(train) and trained_on(model, train):
+        return None
+    return (
+        f"The baselines learned from this file's {len(train):,} training rows, and the model from "
+        f"{learned:,} that are not all the same, so the comparison may be unfair. {_UNSEEN_OVERLAP}"
+    )
 
 
 def _method(

@@ -71,7 +71,7 @@ def layout(places: pd.DataFrame, worse: pd.Index) -> Figure:
     size = float(np.clip(4000 / len(places), 5, 36))
     axes.scatter(places[0], places[1], size, _OURS, alpha=0.6, linewidths=0)
     if len(marked):
-        axes.scatter(marked[0], marked[1], max(size, 16), _WORSE, label="made worse by sharing")
+        axes.scatter(marked[0], marked[1], max(size, 16), _WORSE, label="made worse")
         figure.legend(loc="outside upper center", frameon=False)
     for task, place in (places if few else marked.head(_NAMED_TASKS // 2)).iterrows():
         name, right = printable(str(task)).replace("\n", " "), place[0] > places[0].mean()

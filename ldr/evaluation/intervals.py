@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+_FEWEST_OF_A_LABEL = 5
+
 
 class Interval(NamedTuple):
     value: float
@@ -21,7 +23,8 @@ def mean(values: pd.Series, rows: pd.Series) -> Interval:
     totals = (values - values.mean()).groupby(rows).sum()
     error = totals.sem() * len(totals) / len(values)
     margin = stats.t.ppf(0.95, len(totals) - 1) * error
-    return Interval(*(float(values.mean() + side * margin) for side in (0, -1, 1)))
+    centre = float(values.mean())
+    return Interval(centre, float(centre - margin), float(centre + margin))
 
 
 def rmse(errors: pd.Series, rows: pd.Series) -> Interval:
@@ -29,10 +32,11 @@ def rmse(errors: pd.Series, rows: pd.Series) -> Interval:
 
 
 def auc(labels: pd.Series, predictions: pd.Series, rows: pd.Series) -> Interval:
-    """By DeLong's method. Both labels must occur."""
+    """By DeLong's method. Both labels must occur, and for the ends, several times."""
     own = labels.groupby(labels).transform("size")
     beaten = (predictions.rank() - predictions.groupby(labels).rank()) / (len(labels) - own)
     right = beaten.where(labels == 1, 1 - beaten)  # the share of its pairs that are in order
     area = right[labels == 1].mean()
     found = mean(area + (right - area) * len(labels) / own, rows)
-    return Interval(*np.clip(found, 0, 1).tolist())
+    ends = np.clip(found[1:], 0, 1) if own.min() >= _FEWEST_OF_A_LABEL else np.full(2, np.nan)
+    return Interval(float(area), *ends.tolist())

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ldr.data.table import Table
-from ldr.errors import printable
+from ldr.errors import counted, printable
 from ldr.evaluation import anatomy, figures
 from ldr.evaluation.comparison import Comparison
 from ldr.evaluation.scores import Scores
@@ -23,18 +23,21 @@ _FEWEST_LISTED, _MOST_LISTED = 10, 25
 
 
 def render(model: Contents, table: Table, scores: Scores, comparison: Comparison, run: str) -> str:
-    by_task, inputs = comparison.by_task, anatomy.probe(model, table)
+    inputs = anatomy.probe(model, model.schema.roles.examples(table).table)
+    by_task = comparison.by_task
     if "gain" in by_task:
-        by_task = by_task.sort_values(["worse", "gain"], ascending=[False, True])
+        ranked = by_task.dropna(subset="gain").sort_values(
+            ["worse", "gain"], ascending=[False, True]
+        )
     else:
-        by_task = by_task.sort_values("log_loss", ascending=False).assign(worse=False)
-    worse = pd.Index(by_task["task"][by_task["worse"]])
+        ranked = by_task.sort_values("log_loss", ascending=False).assign(worse=False)
+    worse = pd.Index(ranked["task"][ranked["worse"]])
     places = anatomy.layout(model, inputs, worse[:_MOST_LISTED])
     variances = anatomy.feature_variances(model, inputs)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"text": printable, "count": "{:,}".format, "image": _image}
+    environment.filters |= {"text": printable, "count": counted, "image": _image}
     template = files("ldr.evaluation").joinpath("report.html").read_text(encoding="utf-8")
     return START + environment.from_string(template).render(
         run=run,
@@ -42,7 +45,9 @@ def render(model: Contents, table: Table, scores: Scores, comparison: Comparison
         overall=scores.overall,
         comparison=comparison,
         numeric=model.schema.label.likelihood == "gaussian",
-        listed=by_task.head(min(max(len(worse), _FEWEST_LISTED), _MOST_LISTED)).to_dict("records"),
+        unit="label" if model.schema.roles.layout == "wide" else "row",
+        listed=ranked.head(min(max(len(worse), _FEWEST_LISTED), _MOST_LISTED)).to_dict("records"),
+        ranked=len(ranked),
         worse=len(worse),
         behind=int((by_task["gain"] < 0).sum()) if "gain" in by_task else None,
         calibration=figures.calibration(scores.rows, model.schema.label.likelihood),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import accuracy_score, brier_score_loss, roc_auc_score
 
-from ldr.data.roles import Examples
+from ldr.data.roles import Examples, distinct
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted import predictions
@@ -37,7 +37,8 @@ def evaluate(
         return score(model, examples, "all", in_sample, progress)
     if (test := examples.splits == "test").any():
         # A run may have been told to ignore the split.
-        in_sample = trained_on(model, examples) or trained_on(model, examples.where(test))
+        tested = examples.tasks.isin(distinct(examples.tasks[test]))
+        in_sample = any(trained_on(model, examples.where(rows)) for rows in (tested, test))
         return score(model, examples.where(test), "test", in_sample, progress)
     raise LDRError(
         f"{table.source} has no labelled rows whose split is test. "

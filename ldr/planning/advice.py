@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ldr.errors import LDRError
+from ldr.errors import LDRError, counted
 from ldr.evaluation.intervals import Interval
 from ldr.planning.forecast import MULTIPLES, Forecast
 
@@ -50,7 +50,9 @@ def best_purchase(forecast: Forecast, prices: Prices) -> Purchase:
         change = forecast.change(1 + tasks / now, 1 + rows / forecast.rows)
         return Purchase(tasks, rows, tasks * task + rows * row * (now + tasks), change)
 
-    counts = np.linspace(0, min(budget // task, furthest * now), _SPLITS).round()
+    counts = np.linspace(
+        0, min(math.floor(round(budget / task, 9)), furthest * now), _SPLITS
+    ).round()
     return min(map(purchase, np.unique(counts).astype(int).tolist()), key=lambda p: p.change.value)
 
 
@@ -61,19 +63,26 @@ def task_worth(forecast: Forecast) -> float:
 
 
 def recommendation(forecast: Forecast, purchase: Purchase) -> str:
-    tasks, rows = purchase.more_tasks, purchase.more_rows * (forecast.tasks + purchase.more_tasks)
-    each = f"{round(rows):,} more rows, about {amount(purchase.more_rows)} for each task"
-    if tasks and round(rows):
-        what = f"Collect both: {tasks:,} more tasks like today's, and {each}."
-    elif tasks:
-        what = f"Collect more tasks: {tasks:,} more, each with about {amount(forecast.rows)} rows."
-    elif round(rows):
-        what = f"Collect more rows for the tasks that you have: {each}."
-    else:
+    tasks = purchase.more_tasks
+    rows = round(purchase.more_rows * (forecast.tasks + tasks))
+    new = f"{counted(tasks, 'more task')} like today's"
+    percent = amount(100 * purchase.more_rows / forecast.rows)
+    growth = f"{counted(rows, 'more row')}, so that each task grows by {percent}%"
+    if not (tasks or rows):
         return "The budget buys neither a task nor a row."
-    effect = f"For a cost of {amount(purchase.cost)}, log loss should change by "
-    slight = " That is slight: new features may do more." * (purchase.change.value > -_SLIGHT)
-    return f"{what} {effect}{nats(purchase.change)}.{slight}"
+    if not rows:
+        what = f"Collect {new}, of about {amount(forecast.rows)} rows each."
+    elif not tasks:
+        what = f"Collect more rows for the tasks that you have: {growth}."
+    else:
+        what = f"Collect both: {new}, and {growth}."
+    cost, change = amount(purchase.cost), nats(purchase.change)
+    words = [what, f"For a cost of {cost}, log loss should change by {change}."]
+    if purchase.change.value > -_SLIGHT:
+        words.append("That is slight: new features may do more.")
+    if purchase.more_rows >= (MULTIPLES[-1] - 1) * forecast.rows:
+        words.append(f"The forecast reaches no further than {MULTIPLES[-1]} times today's sizes.")
+    return " ".join(words)
 
 
 def amount(value: float) -> str:

@@ -26,12 +26,11 @@ Array = NDArray[np.float64]
 MULTIPLES = (1, 2, 4, 8, 16)
 
 _TRUTHS, _TASKS, _SAMPLE_ROWS, _QUERY_ROWS = 6, 96, 192, 16
-_FEWEST_SIMULATED, _GRADIENT_NUMBERS = 16, 1e9
+_FEWEST_SIMULATED, _GRADIENT_NUMBERS, _INPUT_NUMBERS = 16, 10**9, 1 << 24
 _FEWEST_TASKS, _FEWEST_ROWS, _FEWEST_OF_A_LABEL, _FEWEST_DRAWS = 4, 100, 10, 4
 _NEAR, _Z = 0.9, 1.645
-# From teacher environments that the back-test does not use.
-_REALISED, _UNMEASURED = 0.7, 0.6
-_OWN_ERROR, _SHARED_ERROR, _RETRAINING = 0.25, 0.5, 0.003
+# Chosen on environments and tables that the back-test does not use.
+_OWN_ERROR, _SHARED_ERROR, _RETRAINING, _UNMEASURED = 0.35, 0.8, 0.003, 0.6
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,11 @@ class Forecast:
         )
         return Interval(0 - value, 0 - best, 0 - worst)
 
+    @property
+    def new_task_gap(self) -> float:
+        """How much more a task with no labels loses than a trained one."""
+        return float((self.new_task[:, 0] - self.today).mean())
+
     def labels_needed(self) -> Interval:
         """For a new task to close nine tenths of the gap between the prior and a trained task."""
         targets = self.today + (1 - _NEAR) * (self.new_task[:, 0] - self.today)
@@ -77,7 +81,7 @@ class Forecast:
             np.interp(-target, -risks, np.log1p(self.labels))
             for target, risks in zip(targets, self.new_task, strict=True)
         ]
-        return _spanned(np.expm1(needed))
+        return _spanned(np.expm1(needed), _OWN_ERROR)
 
     def dimensions(self) -> tuple[Interval, Interval]:
         """Baxter's a and b, counting only the directions that today's rows resolve."""
@@ -94,8 +98,8 @@ def _spread(values: Array, error: float) -> float:
     return math.hypot(error, min(values.std() / max(values.mean(), 1e-12), 1))
 
 
-def _spanned(values: Array) -> Interval:
-    mean, factor = float(values.mean()), math.exp(_Z * _spread(values, 0))
+def _spanned(values: Array, error: float = 0.0) -> Interval:
+    mean, factor = float(values.mean()), math.exp(_Z * _spread(values, error))
     return Interval(mean, mean / factor, mean * factor)
 
 
@@ -131,7 +135,8 @@ def forecast(
     spreads = simulation.prior_spreads(model)
     sampled = min(MULTIPLES[-1] * lengths.max(), max(_SAMPLE_ROWS, 3 * architecture.latent_size))
     cost = (sampled + _QUERY_ROWS) * sum(spread.numel() for spread in spreads.values())
-    count = int(np.clip(_GRADIENT_NUMBERS // cost, _FEWEST_SIMULATED, _TASKS))
+    room = _INPUT_NUMBERS // max(architecture.inputs, 1)
+    count = min(max(_GRADIENT_NUMBERS // cost, _FEWEST_SIMULATED), _TASKS, room // sampled + 2)
     rows, copies = simulation.sizes(lengths, count)
     labels = [0, *(2**k for k in range(int(lengths.max()).bit_length() + 1))]
     found = []
@@ -150,9 +155,11 @@ def forecast(
     # A straight line overstates how far a saturating network can stray, and gives only the shape.
     scale = np.full(_TRUTHS, _UNMEASURED)
     if model.heads.draws >= _FEWEST_DRAWS:
-        measured = _disagreement(model, *source.sample(2 * _TASKS, _QUERY_ROWS, rng))
+        measured = _disagreement(
+            model, *source.sample(min(2 * _TASKS, 12 * count), _QUERY_ROWS, rng)
+        )
         scale = measured / shared[:, 0, 0].clip(1e-12)
-    scale = _REALISED * scale[:, None]
+    scale = scale[:, None]
     new_task, shared = new_own + scale * new_shared, scale[:, None] * shared
     return Forecast(len(lengths), float(lengths.mean()), labels, own, shared, new_task, a, b)
 

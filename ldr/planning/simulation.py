@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ldr.data.tasks import Indices, Tasks
-from ldr.errors import LDRError
 from ldr.fitted.contents import Contents
 from ldr.inference.memory import recall
 from ldr.model.architecture import Architecture, Weights
@@ -138,6 +137,15 @@ def _network_slopes(
     def logit(varied: Weights, row: Tensor, head: Tensor) -> Tensor:
         return row_features(architecture, weights | varied, row[None])[0, 0, : len(head)] @ head
 
+    @torch.enable_grad()
+    def one_row(row: Tensor, head: Tensor) -> Tensor:
+        leaves = {name: weight.detach().requires_grad_() for name, weight in varied.items()}
+        found = torch.autograd.grad(
+            logit(leaves, row, head), list(leaves.values()), materialize_grads=True
+        )
+        return torch.cat([gradient.flatten() for gradient in found])
+
+    varied = {name: weights[name] for name in spreads}
     each_row = torch.func.vmap(torch.func.grad(logit), (None, 0, 0))
     spread = torch.cat([s.flatten() for s in spreads.values()])
     signed = spread * torch.randn(len(spread), generator=generator).sign()
@@ -146,10 +154,8 @@ def _network_slopes(
     step = max(_GRADIENT_NUMBERS // len(spread), 1)
     for out, *some in zip(slopes.split(step), inputs.split(step), heads.split(step), strict=True):
         try:
-            gradients = each_row({name: weights[name] for name in spreads}, *some)
-        except RuntimeError as error:
-            raise LDRError(
-                f"A forecast needs each row's gradient, which this backbone refuses: {error}"
-            ) from error
-        out.index_add_(1, groups, torch.cat([g.flatten(1) for g in gradients.values()], 1) * signed)
+            gradients = torch.cat([g.flatten(1) for g in each_row(varied, *some).values()], 1)
+        except RuntimeError:  # vmap cannot batch every layer: not recurrent ones, for example
+            gradients = torch.stack([one_row(*pair) for pair in zip(*some, strict=True)])
+        out.index_add_(1, groups, gradients * signed)
     return slopes

@@ -109,7 +109,7 @@ class LDRModule(LightningModule):
 
     @property
     def steady(self) -> bool:
-        """While fitting, whether the loss has mostly been finite of late. It waits for the device."""
+        """While fitting, whether recent losses were mostly finite. It waits for the device."""
         return self._trajectory is not None and self._monitor.steady(self._trajectory.state)
 
     def architecture_for(self, data: TaskDataModule) -> Architecture:

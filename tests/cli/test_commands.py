@@ -131,7 +131,7 @@ def test_a_multirun_gives_each_job_a_folder(run):
         ("train data.path=rows.csv out=mine overwrite=true", "not a run's"),
         ("train data.path=rows.csv model=linear model.direct_inputs=2", "all 5 inputs"),
         ("train data.path=~nobody-here/rows.csv", "There is no file"),
-        (f"train seed={2**70}", "seed must be below"),
+        (f"train seed={2**70}", "below 2**63"),
         ("evaluate run=run data.path=rows.csv data.label=y", "no column 'y'"),
         ("evaluate run=run data.path=rows.csv out=run", "did not write"),
     ],
@@ -201,7 +201,9 @@ def test_users_text_drives_neither_the_terminal_nor_tensorboard_nor_a_file_name(
     assert not [found for found in Path().rglob("*") if "red" in found.name]
     # Only the text plugin renders Markdown.
     events = EventAccumulator("run/tensorboard").Reload()
-    assert not events.Tags()["tensors"] and "<img" not in str(events.Tags())
+    assert events.Tags()["tensors"] == ["custom_scalars__config__"] and "<img" not in str(
+        events.Tags()
+    )
 
 
 def test_train_says_how_it_understood_the_columns(capsys):

@@ -107,18 +107,18 @@ def test_a_sweep_is_resumed_from_its_own_folder():
     assert "with 'out=a b' resume=true" in printed
 
 
-def without_privileges(words):
-    Path().chmod(0o755)
+def without_privileges():
+    assert main([*TRAIN, "out=open", "trainer.max_steps=1"]) == 0  # imports, while they can be read
     Path("closed").mkdir(0o555)
+    Path().chmod(0o755)
     if os.geteuid() == 0:
-        main([*words, "--cfg"])  # another user may be unable to read what this imports
         os.seteuid(65534)
-    return main(words)
+    return main([*TRAIN, "out=closed/run"])
 
 
 def test_an_unwritable_out_is_found_before_training():
-    status, printed = Child(without_privileges, [*TRAIN, "out=closed/run"]).ended()
-    assert status == 2 and "Permission denied" in printed and "Trained" not in printed
+    status, printed = Child(without_privileges).ended()
+    assert status == 2 and "Permission denied" in printed and printed.count("Trained") == 1, printed
 
 
 def swapped(frame, one, other):

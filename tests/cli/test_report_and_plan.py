@@ -76,7 +76,8 @@ def test_the_report_says_what_it_could_not_do(home, rows, words, said):
     rows.to_csv("rows.csv", index=False)
     assert main(["evaluate", f"run={home}/run", "data.path=rows.csv", "out=scores", *words]) == 0
     assert said in Page(Path("scores/report.html").read_text()).text
-    assert "NaN" not in Path("scores/metrics.json").read_text()
+    metrics = Path("scores/metrics.json").read_text()
+    assert "NaN" not in metrics and json.loads(metrics)["methods"]["ldr"]["log_loss"]["value"] > 0
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,9 @@ def test_the_report_says_what_it_could_not_do(home, rows, words, said):
     ids=["numbers", "classes", "wide", "no features"],
 )
 def test_every_layout_gets_a_report(frame, words, methods):
+    frame = pd.concat(
+        [frame, pd.DataFrame({"task": ["t0"], "x1": "pending"}).filter(frame)]
+    )  # no label
     frame.to_csv("rows.csv", index=False)
     assert main(["train", "data.path=rows.csv", "out=run", *BRIEF, *words]) == 0
     assert main(["evaluate", "run=run", "data.path=rows.csv", "out=scores"]) == 0
@@ -134,7 +138,7 @@ def test_a_plan_names_what_it_lacks(home, capsys):
     shutil.copytree(home / "run", "moved")
     table().assign(task="other").to_csv("other.csv", index=False)
     for words, said in [
-        ([], "which is gone. Give data.path"),
+        ([], "not found from here. Give data.path"),
         (["data.path=other.csv"], "no training rows of this run's tasks"),
         (["cost.row=0"], "cost.row must be above zero"),
     ]:

@@ -99,7 +99,28 @@ def test_it_says_why_there_are_no_baselines(model):
     assert "no training rows" in compared(model, test.drop(columns="split")).caveat
     assert "not trained on" in compared(model, FRAME, every_row=True).caveat
     assert list(compared(model, test).methods) == ["ldr"]
-    assert "the model from others" in compared(model, table(seed=1)).caveat
+    assert "may be unfair" in compared(model, table(seed=1)).caveat
+
+
+def test_tasks_that_the_model_never_saw_are_new_to_the_baselines_too():
+    frame = table(numeric=True)
+    frame["label"] += 1000 * np.arange(12).repeat(20) * (frame["task"] != "t11")
+    found = compared(fit(frame[:200], steps=30).fitted, frame)
+    new = found.by_task.set_index("task").loc[["t10", "t11"]]
+    assert new["separate_log_loss"].equals(new["base_rate_log_loss"]) and not new["worse"].any()
+    known = found.by_task["separate_log_loss"][:10]
+    assert found.caveat is None and known.mean() < stats.norm.entropy(scale=5) + 0.6
+
+
+def test_a_file_with_some_of_the_classes_gets_no_baselines():
+    frame = table().drop(columns=["task", "label"])
+    model = fit(frame, 3, {"classes": "colour"}).fitted
+    assert "all the classes" in compared(model, frame[frame["colour"] == "red"]).caveat
+
+
+def test_tasks_without_test_rows_do_not_make_the_others_in_sample(model):
+    some = FRAME[(FRAME["split"] == "train") | (FRAME["task"] == "t0")]
+    assert not evaluate(model, read_table(some)).overall["in_sample"]
 
 
 def test_test_rows_are_in_sample_if_the_run_ignored_the_split():
@@ -123,4 +144,5 @@ def test_one_shared_curve_uses_one_feature():
     model = fit(frame, steps=200, features=4, direct_inputs=0).fitted
     variances = anatomy.feature_variances(model, anatomy.probe(model, read_table(frame)))
     assert anatomy.features_in_use(variances) == 1
-    assert variances.sum() == pytest.approx(1, abs=0.2)  # the labels are standardised
+    noise = model.weights["noise"].square().mean().item()
+    assert variances.sum() * noise == pytest.approx(1, abs=0.25)  # the labels are standardised

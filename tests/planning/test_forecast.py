@@ -105,6 +105,11 @@ def test_a_mixed_models_forecast_matches_its_closed_form_and_a_refit():
     assert 1 < found.labels_needed().value < 2 and found.change(1, 1) == (0, 0, 0)
 
 
+class Recurrent(torch.nn.GRU):
+    def forward(self, rows):
+        return super().forward(rows[None])[0][0]
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -112,10 +117,12 @@ def test_a_mixed_models_forecast_matches_its_closed_form_and_a_refit():
         {"hyperposterior": "point", "hyperprior": "flat", "posterior": "map"},
         {"backbone": "mlp"},
         {"backbone": torch.nn.Sequential(torch.nn.Linear(5, 2), torch.nn.BatchNorm1d(2))},
+        {"backbone": Recurrent(5, 2)},
     ],
-    ids=["soft", "point", "mlp", "own"],
+    ids=["soft", "point", "mlp", "own", "recurrent"],
 )
-def test_every_kind_of_shared_model_gains_from_more_data(settings):
+def test_every_kind_of_shared_model_gains_from_more_data(settings, monkeypatch):
+    monkeypatch.setattr("ldr.planning.forecast._TASKS", 4)
     found = forecast(fit(table(), 20, **settings).fitted, read_table(table()))
     assert found.change(4, 4).value < found.change(4, 1).value < found.change(2, 1).value < 0
 
@@ -163,7 +170,8 @@ def test_the_advice_follows_the_prices():
             baxters(), advice.best_purchase(baxters(), advice.Prices(*prices))
         )
 
-    assert "more tasks" in said(1, 100, 20) and "more rows for" in said(1000, 1, 200)
+    assert "20 more tasks" in said(1, 100, 20) and "more rows for" in said(1000, 1, 200)
+    assert "3 more tasks" in said(0.1, 100, 0.3) and "no further than 16" in said(1, 1, 1e9)
     assert "neither" in said(10, 10, 1)
     assert advice.task_worth(baxters()) == pytest.approx(10 * 20 / 22)
     assert advice.best_purchase(baxters(), advice.Prices(1, 1, 1e9)).cost < 1e5
