@@ -35,6 +35,7 @@ from ldr.progress import Progress
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS, _GPU_FACTOR = 16384, 8
+_BATCH_NUMBERS, _FEWEST_ROWS = 1 << 24, 256
 _UNCONVERGED = 1e-3
 
 
@@ -70,7 +71,8 @@ def solve(
     draws, device = len(weights["head.mean"]), weights["head.mean"].device
     packed = torch.zeros(len(tasks), draws, sum(packed_sizes(architecture)), dtype=torch.float32)
     evidence, residual = torch.zeros(2, len(tasks), draws, dtype=torch.float64)
-    slots = slots_for(tasks, _BATCH_ROWS * (1 if device.type == "cpu" else _GPU_FACTOR))
+    rows = min(_BATCH_ROWS, _BATCH_NUMBERS // max(architecture.inputs, 1) + _FEWEST_ROWS)
+    slots = slots_for(tasks, rows * (1 if device.type == "cpu" else _GPU_FACTOR))
     # A job is a batch of tasks under some of the draws, so that one huge task is shared out too.
     jobs = []
     for group in sweep(lengths, slots, architecture.latent_size // 4):

@@ -5,7 +5,7 @@ Its slope is what balanced the prior's pull, and its curvature is the diagonal o
 Fisher information.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -37,21 +37,23 @@ class Recalled(NamedTuple):
 
 
 def information(
-    prior: Prior, heads: HeadInference, position: Float[Tensor, "c p"], batches: Sequence[Batch]
+    prior: Prior, heads: HeadInference, position: Float[Tensor, "c p"], batches: Iterable[Batch]
 ) -> Float[Tensor, "c p"]:
     """The sum over tasks of each one's squared gradient.
 
     Under random signs the cross terms of a batch's gradient cancel, so one backward pass serves.
     """
     generator, total = torch.Generator().manual_seed(0), torch.zeros_like(position)
+    count = 0
     for batch in batches:
+        count += 1
         signs = torch.randn(len(batch.weight), generator=generator).sign().to(position.device)
         with torch.enable_grad():
             leaf = position.detach().requires_grad_()
             evidence, _ = heads.evidence(prior.weights(leaf), batch)
             (gradient,) = torch.autograd.grad((evidence * signs * batch.weight.sqrt()).sum(), leaf)
         total += gradient.square().nan_to_num(0, 0)
-    return total / len(batches)
+    return total / count
 
 
 def remember(prior: Prior, recalled: Recalled, rows: float) -> Memory:

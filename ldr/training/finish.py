@@ -1,5 +1,6 @@
 """From the draws that training kept to a model that can predict, adapt and be trained further."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,11 +29,14 @@ def finish(
     progress: Progress | None,
 ) -> FittedModel:
     last = draws[-1]
-    batches = [data.stream.batch(i).to(last.device, last.dtype) for i in range(_BATCHES)]
+
+    def batches() -> Iterator[Batch]:
+        return (data.stream.batch(i).to(last.device, last.dtype) for i in range(_BATCHES))
+
     weights = prior.weights(torch.cat(draws))
     if backbone := inference.architecture.backbone:
-        weights |= backbone.statistics(weights, [batch.inputs for batch in batches])
-    memory = _memory(data, prior, inference, draws, batches)
+        weights |= backbone.statistics(weights, (batch.inputs for batch in batches()))
+    memory = _memory(data, prior, inference, draws, batches())
     ranks = data.stream.ranks
     contents = solve_heads(data.corpus, inference, weights, settings, memory, progress, ranks)
     return FittedModel(**vars(contents))
@@ -43,7 +47,7 @@ def _memory(
     prior: Prior,
     inference: HeadInference,
     draws: list[Tensor],
-    batches: list[Batch],
+    batches: Iterator[Batch],
 ) -> Memory:
     if inference.architecture.sharing == "none":  # there is no shared prior to go on with
         return {}
