@@ -35,5 +35,5 @@ def draw(forecast: Forecast) -> Figure:
     for axes in (more, newcomer):
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc=(0.02, 0.2) if axes is newcomer else "lower left")
     return figure

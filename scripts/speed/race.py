@@ -19,17 +19,17 @@ from speed.timing import Figure, now, seconds
 
 _TARGET = 0.465
 _HIDDEN, _FEATURES = 32, 8
-_LENGTHS = (25, 35, 50, 70, 100, 140, 200, 280, 400, 560, 800, 1300)
-_CHECK_EVERY, _MOST_STEPS = 20, 2000
+_LENGTHS = (100, 140, 200, 280, 400, 560, 800, 1300)
+_CHECK_EVERY, _MOST_STEPS = 50, 1000
 _RATES = (0.02, 0.05, 0.1)
 
 
-def _ldr_seconds(table: pd.DataFrame, device: str, seed: int, hyperposterior: str) -> float:
+def _ldr_seconds(table: pd.DataFrame, device: str, seed: int) -> float:
     """The whole `fit` of the shortest run that gets there, since a schedule needs its length."""
     data, test = TaskDataModule(table, seed=seed), table[table["split"] == "test"]
     sizes = {"hidden": _HIDDEN, "features": _FEATURES, "direct_inputs": 0}
     for steps in _LENGTHS:
-        module, started = LDRModule(hyperposterior=hyperposterior, seed=seed, **sizes), now()
+        module, started = LDRModule(seed=seed, **sizes), now()
         settings = {"accelerator": device, "logger": False, "limit_val_batches": 0}
         runner.fit(module, data, None, max_steps=steps, **settings)
         elapsed, p = now() - started, module.fitted.predict(test)["prediction"]
@@ -54,8 +54,8 @@ def _model(x: torch.Tensor, y: torch.Tensor) -> None:
     pyro.sample("y", dist.Bernoulli(logits=_logits(x)).to_event(2), obs=y)
 
 
-def _pyro_seconds(table: pd.DataFrame, seed: int, rate: float, spread: bool, limit: float) -> float:
-    """Steps alone are timed, up to the first check that passes. `spread` makes the LDR random."""
+def _pyro(table: pd.DataFrame, seed: int, rate: float, spread: bool) -> tuple[float, float]:
+    """Its best loss, down to the target, and the steps' time. `spread` makes the LDR random."""
 
     def grid(split: str) -> tuple[torch.Tensor, torch.Tensor]:
         rows = table[table["split"] == split].sort_values("task", kind="stable")
@@ -77,24 +77,26 @@ def _pyro_seconds(table: pd.DataFrame, seed: int, rate: float, spread: bool, lim
         guide.extend([AutoNormal(part, init_loc_fn=start, init_scale=scale)] if names else [])
     optimiser = pyro.optim.ClippedAdam({"lr": rate, "lrd": 0.997, "clip_norm": math.inf})
     svi, elapsed = SVI(_model, guide, optimiser, Trace_ELBO()), 0.0
+    best = (math.inf, math.inf)
     for _ in range(_MOST_STEPS // _CHECK_EVERY):
         elapsed += _CHECK_EVERY * seconds(lambda: svi.step(*train), _CHECK_EVERY)
         with torch.no_grad():
-            draws = [pyro.poutine.condition(_logits, guide(*train))(x) for _ in range(40)]
+            draws = [pyro.poutine.condition(_logits, guide(*train))(x) for _ in range(24)]
         loss = torch.nn.functional.binary_cross_entropy(torch.stack(draws).sigmoid().mean(0), y)
-        if loss <= _TARGET or elapsed > limit:
+        best = min(best, (max(float(loss), _TARGET), elapsed))
+        if loss <= _TARGET:
             break
-    return elapsed if loss <= _TARGET else math.inf
+    return best
 
 
 def race(device: str, path: Path) -> Iterator[Figure]:
-    """Medians of three seeds. Pyro gets whichever of its settings is fastest on the test rows."""
-    table, best = pd.read_csv(path), (math.inf, _RATES[0], True)
+    """Medians of three seeds. Pyro gets whichever of its settings does best on the test rows."""
+    table = pd.read_csv(path)
     pyro.enable_validation(False)
-    for spread, rate in itertools.product((True, False), _RATES):
-        best = min(best, (_pyro_seconds(table, 0, rate, spread, best[0]), rate, spread))
-    theirs = np.median([best[0], *(_pyro_seconds(table, s, *best[1:], math.inf) for s in (1, 2))])
-    for name in ("point", "sampled"):
-        ours = np.median([_ldr_seconds(table, device, seed, name) for seed in range(3)])
-        what, beside = f"to a test log loss of {_TARGET}, `{name}`", f"{theirs:.3g} s in Pyro"
-        yield Figure(what, f"{ours:.3g} s", beside, f"{theirs / ours:.1f}x sooner", "5x")
+    tried = {each: _pyro(table, 0, *each) for each in itertools.product(_RATES, (True, False))}
+    best = min(tried, key=tried.__getitem__)
+    loss, theirs = sorted([tried[best], *(_pyro(table, seed, *best) for seed in (1, 2))])[1]
+    ours = np.median([_ldr_seconds(table, device, seed) for seed in range(3)])
+    result = f"{theirs / ours:.1f}x sooner" if loss <= _TARGET else "Pyro does not get there"
+    beside = f"{theirs:.3g} s to {loss:.3f} in Pyro"
+    yield Figure(f"to a test log loss of {_TARGET}", f"{ours:.3g} s", beside, result, "5x")
