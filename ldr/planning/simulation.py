@@ -17,7 +17,7 @@ from ldr.model.network import deviation_inputs, head_inputs, row_features
 from ldr.model.prior import Prior
 
 _POOL_ROWS, _POOL_NUMBERS, _POOL_ROWS_A_TASK = 20_000, 1 << 24, 256
-_MOST_DIRECTIONS = 1536
+_MOST_DIRECTIONS = 1024
 _GRADIENT_NUMBERS = 1 << 22
 
 
