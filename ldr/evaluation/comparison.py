@@ -16,7 +16,7 @@ from ldr.fitted.contents import Contents
 from ldr.progress import Progress
 
 _FEWEST_TRAINING_ROWS = 10
-_FALSE_DISCOVERIES = 0.1
+_FALSE_DISCOVERIES, _FEWEST_TESTED_ROWS = 0.1, 5
 _OUTCOMES = {
     True: ("Sharing helped", "Sharing did not help"),
     False: ("The model, which shares nothing, won", "The model, which shares nothing, lost"),
@@ -143,7 +143,8 @@ def _method(
 def _gains(gains: pd.Series, tasks: pd.Series) -> pd.DataFrame:
     """Among many tasks some lose by chance, so the share of false alarms is controlled.
 
-    A few rows can agree by luck, so no task is taken to vary less than the usual one.
+    A few rows can agree by luck, so no task is taken to vary less than the usual one. Log losses
+    have long tails, so the mean of very few is too far from normal to be tested at all.
     """
     groups = gains.groupby(tasks)
     mean, sizes = groups.mean(), groups.size()
@@ -151,5 +152,6 @@ def _gains(gains: pd.Series, tasks: pd.Series) -> pd.DataFrame:
     usual = (groups.var() * (sizes - 1)).sum() / spare if spare else gains.var()
     error = np.sqrt(groups.var().fillna(0).clip(lower=usual) / sizes)
     chances = np.nan_to_num(stats.t.cdf(mean / error, spare or len(gains) - 1), nan=1.0)
+    chances[sizes < _FEWEST_TESTED_ROWS] = 1.0
     worse = stats.false_discovery_control(chances) <= _FALSE_DISCOVERIES
     return pd.DataFrame({"gain": mean, "gain_stderr": error, "worse": worse})

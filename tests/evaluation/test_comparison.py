@@ -84,6 +84,13 @@ def test_one_task_that_is_really_worse_is_found_among_many_that_lose_by_chance()
     assert (found["gain"] < 0).sum() > 100 and list(found.index[found["worse"]]) == [7]
 
 
+def test_one_unlucky_row_does_not_condemn_a_task_of_two():
+    gains = pd.Series(np.random.default_rng(1).normal(0, 0.2, 2000))
+    gains[0] = -5.0
+    found = _gains(gains, pd.Series(np.arange(2000) // 2))
+    assert found["gain"].idxmin() == 0 and not found["worse"].any()
+
+
 def test_the_baselines_never_see_a_test_label(model):
     flipped = FRAME.assign(label=FRAME["label"].mask(FRAME["split"] == "test", 1 - FRAME["label"]))
     right, wrong = compared(model, FRAME), compared(model, flipped)
