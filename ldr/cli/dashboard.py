@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -75,7 +76,7 @@ def finish(
         histograms[f"{_split(first)}_{name}"] = first.by_task[name].dropna()
     for name, values in histograms.items():
         if len(values):
-            writer.add_histogram(f"tasks/{name}", values.to_numpy(float), step, bins=30)
+            writer.add_histogram(f"tasks/{name}", _binnable(values), step, bins=30)
 
     inputs = anatomy.probe(model, table)
     calibration = figures.calibration(first.rows, model.schema.label.likelihood)
@@ -91,6 +92,11 @@ def finish(
         writer.add_figure(tag, figure, step, close=False)
     _project(logger, anatomy.layout(model, inputs), tasks, first.by_task)
     logger.finalize("success")
+
+
+def _binnable(values: pd.Series) -> np.ndarray:
+    """NumPy fits no bins between values that differ only in their last digits, or are vast."""
+    return values.clip(-1e12, 1e12).to_numpy(np.float32).astype(float)
 
 
 def _split(scores: Scores) -> str:

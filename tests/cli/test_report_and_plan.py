@@ -11,6 +11,7 @@ from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ldr.cli import main
+from ldr.cli.dashboard import _binnable
 from tests.browser import Page, browse
 from tests.support import table
 
@@ -120,6 +121,11 @@ def test_tensorboard_has_the_whole_dashboard(home):
     lines = (folder / "00000/heads/metadata.tsv").read_text().splitlines()
     assert len(lines) - 1 == len(np.loadtxt(folder / "00000/heads/tensors.tsv")) == 9
     assert all(line.count("\t") == 2 for line in lines) and lines[1].startswith(SCRIPT)
+
+
+@pytest.mark.parametrize("values", [[0.7, np.nextafter(0.7, 1)], [1e18], [0.7, np.inf]])
+def test_any_scores_make_a_histogram(values):
+    assert np.histogram(_binnable(pd.Series(values)), bins=30)[0].sum() == len(values)
 
 
 def test_a_plan_finds_the_runs_rows_from_another_folder_and_follows_the_prices(home, capsys):
