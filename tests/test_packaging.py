@@ -77,5 +77,7 @@ def test_the_steps_of_the_dockerfile(source):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the CUDA tests again")
 def test_gpu_check_says_plainly_that_there_is_no_gpu():
-    report = call(sys.executable, ROOT / "scripts/gpu_check.py")
-    assert report.startswith("No GPU") and "rows a second" in report
+    words = [sys.executable, ROOT / "scripts/gpu_check.py"]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert result.stdout.startswith("No GPU") and "nothing was checked" in result.stdout
+    assert result.returncode == 1

@@ -5,6 +5,7 @@ import pickle
 import resource
 import shutil
 import signal
+import sys
 import time
 import zipfile
 from pathlib import Path
@@ -174,6 +175,7 @@ def test_a_damaged_checkpoint_is_refused_and_none_is_executed(capsys):
 
 
 def on_a_full_disk(words):
+    sys.dont_write_bytecode = True  # Python would cache cut-off modules for every later test
     resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
     return main(words)
 
