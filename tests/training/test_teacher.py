@@ -27,10 +27,11 @@ def test_soft_sharing_with_no_deviation_is_hard_sharing():
 
 
 def test_soft_sharing_wins_when_tasks_deviate_and_learns_by_how_much():
-    deviating, rigid = (teacher(tasks=60, rows=64, deviation=d)[0] for d in (0.3, 0.0))
+    """Much less data would not tell the two teachers' deviations apart."""
+    deviating, rigid = (teacher(tasks=100, rows=96, deviation=d)[0] for d in (0.3, 0.0))
     models = {
         s: fit(deviating, steps=300, sharing=s, **BAXTER).fitted for s in ("hard", "soft", "none")
     }
     assert min(models, key=lambda sharing: log_loss(models[sharing], deviating)) == "soft"
     still = fit(rigid, steps=300, sharing="soft", **BAXTER).fitted
-    assert models["soft"].weights["deviation"].mean() > 2 * still.weights["deviation"].mean()
+    assert models["soft"].weights["deviation"].mean() > 4 * still.weights["deviation"].mean()
