@@ -23,6 +23,7 @@ HOMES = {
     "throughput": "steps",
     "new_heads": "new_heads",
     "race": "race",
+    "reading": "reading",
     "growth": "scale",
     "skew": "scale",
     "million": "scale",
@@ -30,7 +31,7 @@ HOMES = {
     "startup": "startup",
 }
 USUAL = {
-    "cpu": ["overhead", "long_tasks", "new_heads", "growth", "skew", "startup"],
+    "cpu": ["overhead", "long_tasks", "new_heads", "reading", "growth", "skew", "startup"],
     "cuda": ["overhead", "capture", "throughput", "new_heads"],
 }
 

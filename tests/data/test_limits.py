@@ -3,6 +3,7 @@
 import gzip
 import resource
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -67,6 +68,22 @@ def refused_under_a_cap(expected):
 def test_a_file_beyond_a_limit_is_refused_under_a_cap_on_memory():
     status, printed = Child(refused_under_a_cap, write_files()).ended()
     assert status == 0, printed
+
+
+def test_below_the_limits_memory_is_linear_in_the_files_size():
+    def peak(rows, columns):
+        x = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, columns)).round(3))
+        x.add_prefix("x").assign(task=x.index // 4, label=x.index % 2).to_csv("t.csv", index=False)
+        tracemalloc.start()
+        try:
+            prepare(read_table("t.csv"), Roles())
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(20, 2)  # so that imports count for no size
+    assert peak(40_000, 5) < 12 * peak(4000, 5)
+    assert peak(100, 500) < 12 * peak(100, 50)
 
 
 def test_rare_levels_are_merged_with_a_warning_and_too_many_in_all_are_refused(caplog, monkeypatch):
