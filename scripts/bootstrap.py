@@ -17,6 +17,8 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # The release that the tests pass on. LDR_TORCH asks for another, such as "torch>=2.11".
 TORCH = os.environ.get("LDR_TORCH", "torch==2.13.0")
+# LDR_UV=1 installs several times faster, but uv reads none of pip's settings, such as a mirror.
+WITH_UV = os.environ.get("LDR_UV") == "1"
 
 COMMANDS = {
     "install": [],
@@ -52,7 +54,11 @@ def install(job: str) -> None:
     if not any(ENVIRONMENT.glob("installed-*")):
         venv.create(ENVIRONMENT, with_pip=True)
     # Compiling every installed file takes longer than compiling those that get imported.
-    run("pip", "install", "--quiet", "--no-compile", TORCH, "--editable", f".{extras}")
+    installer = ["pip", "install", "--quiet", "--no-compile"]
+    if WITH_UV:
+        run(*installer, "--no-deps", "uv", TORCH)  # pip's settings may choose a build of torch
+        installer = ["uv", "pip", "install", "--quiet"]
+    run(*installer, TORCH, "--editable", f".{extras}")
     stamp.write_bytes(wanted)
 
 

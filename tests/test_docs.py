@@ -11,7 +11,11 @@ from tests.support import ROOT, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The studies take minutes, and tests/cli/test_studies.py runs small ones.
-BRIEF = {"train": ["trainer.max_steps=3"], "bounds": ["--cfg"], "curves": ["--cfg"]}
+BRIEF = {
+    "train": ["trainer.max_steps=3", "model.hidden=4"],
+    "bounds": ["--cfg"],
+    "curves": ["--cfg"],
+}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

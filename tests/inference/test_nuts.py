@@ -13,6 +13,7 @@ from tests.support import fit
 pyro = pytest.importorskip("pyro")
 
 
+@pytest.mark.slow
 def test_the_sampled_predictive_matches_nuts():
     frame, _ = Teacher(tasks=8, rows=16, test_rows=16, inputs=2, hidden=3, features=2).sample(0)
     shape = {"hidden": 3, "features": 2, "direct_inputs": 0}

@@ -49,6 +49,7 @@ def test_the_gaussian_means_slopes():
     agree(tables["slopes"], 0.1)
 
 
+@pytest.mark.slow
 def test_the_networks_slopes_without_the_teachers_weights():
     tables = theory.ldr_network([4], [10**3, 10**4, 10**5, 10**6], repeats=12, risk=1e-4)
     assert tables["slopes"]["predicted"].tolist() == [8.75, 26, 3]

@@ -70,7 +70,8 @@ def test_a_table_with_no_features_learns_each_tasks_rate():
 
 
 @pytest.mark.parametrize(
-    ("posterior", "steps"), [("laplace", 1300), ("variational", 200), ("map", 200)]
+    ("posterior", "steps"),
+    [pytest.param("laplace", 1300, marks=pytest.mark.slow), ("variational", 200), ("map", 200)],
 )
 def test_rare_positives_keep_their_base_rate(posterior, steps):
     """Laplace heads overstate the rate under a wide prior, so theirs needs a full run to narrow."""
@@ -99,7 +100,7 @@ def test_awkward_numeric_labels_still_give_their_mean(kind, posterior):
 @pytest.mark.parametrize(
     "settings",
     [{"posterior": p, "hyperposterior": "point", "steps": 300} for p in POSTERIORS]
-    + [{"hyperposterior": "sampled", "steps": 2400}],
+    + [pytest.param({"hyperposterior": "sampled", "steps": 2400}, marks=pytest.mark.slow)],
     ids=[*POSTERIORS, "sampled"],
 )
 def test_nearly_noiseless_labels_in_float32(settings):

@@ -1,6 +1,7 @@
 """Small versions of scripts/benchmark_teacher.py."""
 
 import pandas as pd
+import pytest
 
 from ldr.data.teacher import Teacher
 from tests.support import fit, log_loss, table
@@ -26,6 +27,7 @@ def test_soft_sharing_with_no_deviation_is_hard_sharing():
     pd.testing.assert_frame_equal(soft, hard, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_soft_sharing_wins_when_tasks_deviate_and_learns_by_how_much():
     """Much less data would not tell the two teachers' deviations apart."""
     deviating, rigid = (teacher(tasks=100, rows=96, deviation=d)[0] for d in (0.3, 0.0))
