@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -17,12 +18,13 @@ SHAPES_CHECKED = {
 # Test files run side by side, and their tensors are small.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # each full collection walks all that torch and Lightning have imported
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    names = ("hard_cases", "nuts", "teacher", "packaging", "faults", "ranks", "docs")
-    slow = {f"test_{name}.py" for name in names}
+    names = "hard_cases docs faults commands report_and_plan ranks module packaging teacher nuts"
+    slow = {f"test_{name}.py" for name in names.split()}
     items.sort(key=lambda item: item.path.name not in slow)
 
 
