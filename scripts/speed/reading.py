@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from ldr.data.corpus import prepare
 from ldr.data.reader import read_table
 from ldr.data.roles import Roles
-from speed.timing import Figure, in_turn, seconds, tasks
+from speed.timing import Figure, in_turn, seconds, table
 
 _ROWS_A_TASK = 10
 _SHAPES = (((100_000, 16), (1_000_000, 16)), ((1000, 1000), (1000, 10_000)))
@@ -25,9 +23,7 @@ def reading(device: str) -> Iterator[Figure]:
         with tempfile.TemporaryDirectory() as folder:
             paths = Path(folder, "small.csv"), Path(folder, "large.csv")
             for path, (rows, width) in zip(paths, pair, strict=True):
-                columns = tasks([_ROWS_A_TASK] * (rows // _ROWS_A_TASK), width)
-                frame = pd.DataFrame(columns.pop("x")).add_prefix("x").assign(**columns)
-                frame.to_csv(path, index=False)
+                table([_ROWS_A_TASK] * (rows // _ROWS_A_TASK), width).to_csv(path, index=False)
             small, large = in_turn(3, *(partial(_read_seconds, path) for path in paths))
         fewer, more = (f"{rows:,} rows of {width:,} features" for rows, width in pair)
         beside, result = f"{small:.3g} s for {fewer}", f"{large / small:.1f}x"

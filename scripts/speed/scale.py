@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from lightning import Callback
 
 from ldr import LDRModule, TaskDataModule
 from ldr.training import runner
-from speed.timing import Figure, now, process, tasks
+from speed.timing import Figure, now, process, table, tasks
 
 _INPUTS = 16
 _SIZES = {
@@ -81,8 +80,7 @@ def million(device: str) -> Iterator[Figure]:
     """The commands themselves, on their defaults."""
     with tempfile.TemporaryDirectory() as folder:
         path, run = Path(folder, "rows.parquet"), Path(folder, "run")
-        columns = tasks([16] * 1_000_000, _INPUTS)
-        pd.DataFrame(columns.pop("x")).add_prefix("x").assign(**columns).to_parquet(path)
+        table([16] * 1_000_000, _INPUTS).to_parquet(path)
         commands = {
             "train and save": ["train", f"out={run}", f"trainer.accelerator={device}"],
             "load and predict": ["predict", f"run={run}", f"out={folder}/predictions.parquet"],

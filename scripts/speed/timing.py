@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -77,3 +78,9 @@ def tasks(lengths: Sequence[int] | np.ndarray, inputs: int) -> dict[str, np.ndar
     heads = 1.5 * rng.standard_normal((len(lengths), 4), np.float32)
     logits = np.einsum("ij,ij->i", features, heads[task])
     return {"task": task, "x": x, "label": (rng.logistic(logits) > 0).astype(np.int8)}
+
+
+def table(lengths: Sequence[int], inputs: int) -> pd.DataFrame:
+    """The same tasks, with a column for each input."""
+    columns = tasks(lengths, inputs)
+    return pd.DataFrame(columns.pop("x")).add_prefix("x").assign(**columns)
