@@ -82,8 +82,8 @@ def test_below_the_limits_memory_is_linear_in_the_files_size():
             tracemalloc.stop()
 
     peak(20, 2)  # so that imports count for no size
-    assert peak(20_000, 3) < 12 * peak(2000, 3)
-    assert peak(100, 100) < 12 * peak(100, 10)
+    assert peak(40_000, 5) < 12 * peak(4000, 5)
+    assert peak(100, 500) < 12 * peak(100, 50)
 
 
 def test_rare_levels_are_merged_with_a_warning_and_too_many_in_all_are_refused(caplog, monkeypatch):
