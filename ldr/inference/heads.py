@@ -1,6 +1,5 @@
 """From shared weights and a batch to each task's evidence, posterior and predictions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,15 +13,13 @@ from ldr.inference import laplace, variational
 from ldr.inference.arithmetic import exact_bmm, full_precision
 from ldr.inference.precision import factorise
 from ldr.inference.predictive import Mixture
-from ldr.inference.regression import Regression, Solution, matvec, standard_form
+from ldr.inference.regression import Regression, Solution, Solver, matvec, pose
 from ldr.model.architecture import Architecture, Weights
 from ldr.model.batch import Batch
 from ldr.model.likelihoods import LIKELIHOODS
 from ldr.model.network import deviation_inputs, head_inputs
 
 _ANCHOR_STEPS = 2
-
-Solver = Callable[[Regression, int | None], Solution]
 
 # `map` trains on the Laplace evidence: without its log-determinant, Sigma grows without bound.
 SOLVERS: dict[str, Solver] = {
@@ -120,7 +117,7 @@ class HeadInference:
                 design if anchor is None else self._with_deviation(weights, batch, design, anchor)
             )
             noise = weights.get("noise")
-            return standard_form(likelihood, offset, full, batch.labels, batch.mask, noise)
+            return pose(likelihood, offset, full, batch.labels, batch.mask, noise)
 
         @torch.no_grad()
         def head_at(anchor: Tensor | None) -> Tensor:
@@ -147,23 +144,26 @@ class HeadInference:
 
 
 def log_evidence(problem: Regression, solver: Solver, steps: int | None) -> tuple[Tensor, Solution]:
-    """Solve outside autograd, then attach the closed-form gradient to the offset and design."""
+    """Solve outside autograd, then attach the closed-form gradient."""
     with torch.inference_mode():
         solution = solver(problem, steps)
-    return _KnownGradient.apply(problem.offset, problem.design, solution), solution
+    inputs = problem.offset, problem.design, problem.targets.weight
+    return _KnownGradient.apply(*inputs, solution), solution
 
 
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, offset: Tensor, design: Tensor, solution: Solution) -> Tensor:
-        ctx.gradients = solution.offset_gradient, solution.design_gradient
+    def forward(
+        ctx: Any, offset: Tensor, design: Tensor, weight: Tensor, solution: Solution
+    ) -> Tensor:
+        ctx.gradients = solution.offset_gradient, solution.design_gradient, solution.weight_gradient
         return solution.evidence.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        offset, design = ctx.gradients
-        return offset * upstream[..., None], design * upstream[..., None, None], None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (offset, design, weight), by_row = ctx.gradients, upstream.unsqueeze(-1)
+        return offset * by_row, design * by_row.unsqueeze(-1), weight * by_row, None
 
 
 def _whiten(weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 # Lengths above one matter: the sigmoid is most curved at zero, so cold steps fall short.
-_LENGTHS = (0.002, 0.03, 0.2, 0.5, 1.0, 1.4, 2.4)
+LENGTHS = (0.002, 0.03, 0.2, 0.5, 1.0, 1.4, 2.4)
 
 
 def best_length(
@@ -22,7 +22,7 @@ def best_length(
 
     The slope is taken at every trial length at once, so nothing waits for the host, and its root
     is interpolated. As f is concave, going up to twice as far as a length whose slope is still
-    positive cannot lose what was gained up to there. `residual` may overwrite its argument.
+    positive cannot lose what was gained up to there.
     """
     lengths, gaps, furthest = _trials(u.device, u.dtype)
     rise = residual(torch.addcmul(z, lengths, change)).mul_(change).sum(-1, keepdim=True)
@@ -34,5 +34,5 @@ def best_length(
 
 @cache
 def _trials(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    lengths = torch.tensor(_LENGTHS, device=device, dtype=dtype).view(-1, 1, 1)
+    lengths = torch.tensor(LENGTHS, device=device, dtype=dtype).view(-1, 1, 1)
     return lengths, lengths.diff(dim=0), torch.minimum(lengths[1:], 2 * lengths[:-1])

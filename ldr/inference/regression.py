@@ -1,23 +1,39 @@
 """The problem that every head poses: a generalised linear model with a standard normal prior."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ldr.model.likelihoods import Likelihood
+from ldr.model.likelihoods import Likelihood, Targets
 
 
 class Regression(NamedTuple):
-    """The log joint sum_j f(z_j) - |u|^2 / 2 with z = offset + design u, for many heads at once.
+    """The log joint sum_j w_j f(z_j) - |u|^2 / 2 with z = offset + design u, for many heads.
 
     A head theta = mu + L u on features F has the offset o = F mu and the design P = F L.
     """
 
     likelihood: Likelihood
+    targets: Targets
+    """Each is [heads, m]."""
     offset: Float[Tensor, "heads m"]
     design: Float[Tensor, "heads m n"]
+
+    def residual(self, z: Tensor) -> Tensor:
+        """r = w f'(z)."""
+        return self.targets.weight * self.likelihood.residual(z, self.targets)
+
+    def curvature(self, z: Tensor) -> Tensor:
+        """W = -w f''(z)."""
+        return self.targets.weight * self.likelihood.curvature(z, self.targets)
+
+    def select(self, heads: Tensor | slice) -> "Regression":
+        value, weight, extras = self.targets
+        targets = Targets(value[heads], weight[heads], tuple(x[heads] for x in extras))
+        return Regression(self.likelihood, targets, self.offset[heads], self.design[heads])
 
 
 class Solution(NamedTuple):
@@ -30,13 +46,19 @@ class Solution(NamedTuple):
     """The log evidence, or its lower bound."""
     offset_gradient: Float[Tensor, "heads m"]
     design_gradient: Float[Tensor, "heads m n"]
+    weight_gradient: Float[Tensor, "heads m"]
+    """With respect to the rows' weights, through which the noise level is learned."""
     residual: Float[Tensor, " heads"]
     """The nats that the last step had to gain. Zero at convergence."""
     info: Int[Tensor, " heads"]
     """Not zero where the Cholesky factorisation failed."""
 
 
-def standard_form(
+Solver = Callable[[Regression, int | None], Solution]
+"""Takes so many steps from the prior or, given `None`, converges."""
+
+
+def pose(
     likelihood: Likelihood,
     offset: Float[Tensor, "c tasks m"],
     design: Float[Tensor, "c tasks m n"],
@@ -44,12 +66,17 @@ def standard_form(
     mask: Float[Tensor, "tasks m"],
     noise: Float[Tensor, " c"] | None = None,
 ) -> tuple[Regression, Tensor]:
-    """Fold the labels, noise and padding into a regression; and what that adds to each evidence."""
+    """The regression of every chain and task, and the constant that each one's evidence lacks."""
     noise = None if noise is None else noise.view(-1, 1, 1)
-    gain, shift, constant = likelihood.standardise(labels, mask, noise)
-    offset = offset * gain if shift is None else offset * gain + shift
-    design = design * gain.unsqueeze(-1)
-    return Regression(likelihood, offset.flatten(0, 1), design.flatten(0, 1)), constant.sum(-1)
+    (value, weight, extras), constant = likelihood.targets(labels, mask, noise)
+    dtype = torch.promote_types(weight.dtype, design.dtype)
+
+    def flat(rows: Tensor) -> Tensor:
+        return rows.to(dtype).expand_as(offset).flatten(0, 1)
+
+    targets = Targets(flat(value), flat(weight), tuple(map(flat, extras)))
+    problem = Regression(likelihood, targets, flat(offset), design.to(dtype).flatten(0, 1))
+    return problem, constant.sum(-1)
 
 
 def matvec(matrix: Float[Tensor, "b m n"], vector: Float[Tensor, "b n"]) -> Float[Tensor, "b m"]:

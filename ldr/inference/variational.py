@@ -17,9 +17,9 @@ from ldr.inference.precision import factorise
 from ldr.inference.quadrature import average, normal_points, sufficient_order
 from ldr.inference.regression import Regression, Solution, matvec, vecmat
 
-_TRAINING_ORDER = 10
-_TOLERANCE = 1e-6
-_MOST_STEPS = 500
+TRAINING_ORDER = 10
+TOLERANCE = 1e-6
+MOST_STEPS = 500
 
 
 class _Gaussian(NamedTuple):
@@ -36,40 +36,42 @@ class _Gaussian(NamedTuple):
 def solve(problem: Regression, steps: int | None) -> Solution:
     """Take `steps` steps from the prior with no host synchronisation or, given `None`, converge.
 
-    With r and W averaged over q, the ELBO's gradient at fixed q is
+    With f, r and W averaged over q, the ELBO's gradient at fixed q is
 
-        dE/do_j = r_j        dE/dp_j = r_j u - W_j H^-1 p_j
+        dE/do_j = r_j        dE/dp_j = r_j u - W_j H^-1 p_j        dE/dw_j = f(z_j)
     """
-    likelihood, offset, design = problem
+    likelihood, targets, offset, design = problem
     if likelihood.quadratic:
         return laplace.solve(problem, steps)  # the posterior is Gaussian already
     rate = torch.ones_like(offset[:, :1])
     mean, variance = design.new_zeros(design.shape[::2]), (design * design).sum(-1)
     q = _Gaussian(mean, torch.zeros_like(offset), offset, variance, rate * -torch.inf, rate)
-    order = _TRAINING_ORDER
+    order = TRAINING_ORDER
     for _ in range(2 if steps is None else steps - 1):
         q = _step(problem, q, order).q
     if steps is None:
         order = 0
         # The variances may outgrow the order that they asked for at first.
-        while (needed := sufficient_order(q.logit_variance)) > order:
+        while (needed := sufficient_order(q.logit_variance * (targets.weight > 0))) > order:
             order = needed
             q = _converge(problem, q._replace(elbo=rate * -torch.inf), order)
 
-    q, solved, promised, info = _step(problem, q, order)
+    q, solved, fit, promised, info = _step(problem, q, order)
     points, weights = normal_points(q.logit_mean, q.logit_variance, order)
-    residuals = likelihood.residual(points)
-    residual = average(residuals, weights)
-    curvature = average(likelihood.curvature(residuals), weights)
+    residual = targets.weight * average(likelihood.residual(points, targets), weights)
+    curvature = targets.weight * average(likelihood.curvature(points, targets), weights)
     gradient = solved.mul_(-curvature.unsqueeze(2))
     gradient.addcmul_(residual.unsqueeze(2), q.mean.unsqueeze(1))
-    return Solution(q.mean, q.curvature, q.elbo.squeeze(1), residual, gradient, promised(), info)
+    elbo = q.elbo.squeeze(1)
+    return Solution(q.mean, q.curvature, elbo, residual, gradient, fit, promised(), info)
 
 
 class _Step(NamedTuple):
     q: _Gaussian
     solved: Tensor
     """The rows H^-1 p_j."""
+    fit: Tensor
+    """Each row's average of f."""
     promised: Callable[[], Tensor]
     """About the KL distance that a full step would have moved q."""
     info: Tensor
@@ -77,55 +79,56 @@ class _Step(NamedTuple):
 
 def _step(problem: Regression, q: _Gaussian, order: int) -> _Step:
     """Update the covariance, then the mean under that covariance."""
-    likelihood, _, design = problem
+    likelihood, targets, _, design = problem
     u, z = q.mean, q.logit_mean
     points, weights = normal_points(z, q.logit_variance, order)
-    target = average(likelihood.curvature(likelihood.residual(points)), weights)
+    target = targets.weight * average(likelihood.curvature(points, targets), weights)
     curvature = torch.lerp(q.curvature, target, q.rate)
     precision = factorise(design, curvature)
     solved = precision.solve_rows(design)
     variance = (solved * design).sum(-1).clamp_(min=0)
 
     points, _ = normal_points(z, variance, order)
-    residual = average(likelihood.residual(points), weights)
+    residual = targets.weight * average(likelihood.residual(points, targets), weights)
     slope = vecmat(residual, design) - u
     direction = precision.solve(slope)
     change = matvec(design, direction)
-    # Averaging f over z flattens it much as f(kz) / k does. With its slope made exact, that
-    # chooses the step's length at a tenth of the cost of quadrature.
-    k = (1 + 0.35 * variance).rsqrt_()
-    tilt = residual - likelihood.residual(k * z)
+    # The residual at a plug-in point, shifted to be exact here, chooses the step's length at a
+    # tenth of the cost of quadrature.
+    shift = residual - problem.residual(likelihood.plug_in(z, variance))
     length = best_length(
-        lambda x: likelihood.residual(x.mul_(k)).add_(tilt), u, direction, z, change
+        lambda x: problem.residual(likelihood.plug_in(x, variance)) + shift, u, direction, z, change
     )
     change *= length
     u, z = torch.addcmul(u, length, direction), z + change
 
     # ELBO = E loglik - KL, where 2 KL = |u|^2 + logdet H - sum W_j v_j.
-    fit = average(likelihood.log_prob(points.add_(change)), weights)
-    fit.addcmul_(curvature, variance, value=0.5)
-    elbo = torch.sub(fit.sum(-1), (u * u).sum(-1) + precision.logdet(), alpha=0.5).unsqueeze(1)
+    fit = average(likelihood.log_prob(points.add_(change), targets), weights)
+    by_row = torch.addcmul(targets.weight * fit, curvature, variance, value=0.5)
+    penalty = (u * u).sum(-1) + precision.logdet()
+    elbo = torch.sub(by_row.sum(-1), penalty, alpha=0.5).unsqueeze(1)
     # Full steps can cycle, so a head whose ELBO fell halves its rate.
-    rate = torch.where(elbo < q.elbo - _TOLERANCE / 10, q.rate / 2, q.rate)
+    rate = torch.where(elbo < q.elbo - TOLERANCE / 10, q.rate / 2, q.rate)
 
     def promised() -> Tensor:
         reshaping = ((target - q.curvature) * variance).square_().sum(-1)
         return torch.add((slope * direction).sum(-1), reshaping, alpha=0.5) / 2
 
-    return _Step(_Gaussian(u, curvature, z, variance, elbo, rate), solved, promised, precision.info)
+    moved = _Gaussian(u, curvature, z, variance, elbo, rate)
+    return _Step(moved, solved, fit, promised, precision.info)
 
 
 def _converge(problem: Regression, q: _Gaussian, order: int) -> _Gaussian:
     """Step only the heads that still move: a few take ten times as long as the rest."""
     final = _Gaussian(*(field.clone() for field in q))
     active = torch.arange(len(q.mean), device=q.mean.device)
-    for _ in range(_MOST_STEPS):
-        q, _, promised, _ = _step(problem, q, order)
+    for _ in range(MOST_STEPS):
+        q, _, _, promised, _ = _step(problem, q, order)
         for everyone, latest in zip(final, q, strict=True):
             everyone[active] = latest
-        moving = promised() * q.rate.squeeze(1) > _TOLERANCE
+        moving = promised() * q.rate.squeeze(1) > TOLERANCE
         if not moving.any():
             break
         active, q = active[moving], _Gaussian(*(field[moving] for field in q))
-        problem = problem._replace(offset=problem.offset[moving], design=problem.design[moving])
+        problem = problem.select(moving)
     return final

@@ -15,8 +15,8 @@ from torch.nn.functional import logsigmoid, pad
 
 from ldr.inference import laplace
 from ldr.inference.heads import log_evidence
-from ldr.inference.regression import Regression, standard_form
-from ldr.model.likelihoods import PAPER_TO_LOGIT, Bernoulli
+from ldr.inference.regression import Regression
+from ldr.model.likelihoods import PAPER_TO_LOGIT, Bernoulli, Targets
 from ldr.model.network import Activations, forward
 
 _CONVERGED = 0.01  # nats
@@ -155,32 +155,13 @@ def predict(
     return heads @ curvature.design.mT, variance
 
 
-class _Counted(Bernoulli):
-    """Each row stands for `counts` equal rows."""
-
-    def __init__(self, counts: Tensor) -> None:
-        self.counts = counts
-
-    def log_prob(self, z: Tensor) -> Tensor:
-        return self.counts * super().log_prob(z)
-
-    def residual(self, z: Tensor) -> Tensor:
-        return self.counts * super().residual(z)
-
-    def curvature(self, residual: Tensor) -> Tensor:
-        return self.counts * super().curvature(residual / self.counts.clamp(min=1))
-
-    def curvature_slope(self, residual: Tensor, curvature: Tensor) -> Tensor:
-        return super().curvature_slope(residual / self.counts.clamp(min=1), curvature)
-
-
 def _regression(design: Float[Tensor, "B G a"], sample: Sample) -> Regression:
-    """Every input twice, with each label."""
+    """Every input twice, with each label, weighted by its number of rows."""
     counts = torch.cat([sample.rows - sample.positives, sample.positives], -1)
-    labels = torch.arange(2).repeat_interleave(design.shape[1]).to(counts).expand_as(counts[0])
-    both = design.repeat(1, 2, 1).unsqueeze(1).expand(*counts.shape, -1)
-    likelihood = _Counted(counts.flatten(0, 1))
-    return standard_form(likelihood, 0 * counts, both, labels, torch.ones_like(labels))[0]
+    labels = torch.arange(2).repeat_interleave(design.shape[1]).to(counts).expand_as(counts)
+    both = design.repeat(1, 2, 1).unsqueeze(1).expand(*counts.shape, -1).flatten(0, 1)
+    targets = Targets(labels.flatten(0, 1), counts.flatten(0, 1))
+    return Regression(Bernoulli(), targets, torch.zeros_like(targets.weight), both)
 
 
 def _climb(

@@ -12,7 +12,7 @@ from ldr.inference import laplace, variational
 from ldr.inference.heads import log_evidence
 from ldr.inference.precision import factorise
 from ldr.inference.predictive import Mixture, moments
-from ldr.inference.regression import standard_form
+from ldr.inference.regression import pose
 from ldr.model.likelihoods import LIKELIHOODS
 
 SOLVERS = pytest.mark.parametrize("solver", [laplace.solve, variational.solve], ids=["la", "vi"])
@@ -28,7 +28,7 @@ def draw(rows, size, tasks=2, scale=1.0):
 def solve(solver, offset, design, labels, mask=None, noise=None, steps=None):
     likelihood = LIKELIHOODS["bernoulli" if noise is None else "gaussian"]
     mask = torch.ones_like(labels) if mask is None else mask
-    problem, constant = standard_form(likelihood, offset[None], design[None], labels, mask, noise)
+    problem, constant = pose(likelihood, offset[None], design[None], labels, mask, noise)
     evidence, solution = log_evidence(problem, solver, steps)
     return evidence + constant.flatten(), solution
 
