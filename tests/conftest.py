@@ -1,19 +1,31 @@
 import gc
+import logging
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from jaxtyping import config, install_import_hook
 
+ROOT = Path(__file__).resolve().parent.parent
+
 # Hold the shapes in signatures to their word. A bare GPU machine may lack the checker.
 if find_spec("beartype"):
-    install_import_hook(["ldr.model", "ldr.inference"], "beartype.beartype")
+    # The kernels are compiled, and run the likelihoods' formulas on vectors in place of tensors.
+    files = [*ROOT.glob("ldr/model/[a-z]*.py"), *ROOT.glob("ldr/inference/[a-z]*.py")]
+    modules = [
+        f"ldr.{file.parent.name}.{file.stem}" for file in files if file.stem != "likelihoods"
+    ]
+    install_import_hook(modules, "beartype.beartype")
 
 config.update("jaxtyping_disable", True)
 SHAPES_CHECKED = {
     f"test_{name}.py" for name in ("network", "prior", "backbone", "solvers", "step", "predictive")
 }
+
+# Whichever test first needs a kernel would otherwise find the note about compiling in its log.
+logging.getLogger("ldr.inference.kernels.cpu.jit").addFilter(lambda record: False)
 
 # Test files run side by side, and their tensors are small.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,7 +35,8 @@ gc.set_threshold(50_000)  # each full collection walks all that torch and Lightn
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    names = "hard_cases docs faults commands report_and_plan ranks module packaging teacher nuts"
+    names = "portability packaging hard_cases docs faults commands report_and_plan ranks module"
+    names += " triton cpu_solver teacher nuts"
     slow = {f"test_{name}.py" for name in names.split()}
     items.sort(key=lambda item: item.path.name not in slow)
 

@@ -1,5 +1,8 @@
 """Small tables, problems and fits that several test files use."""
 
+import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -82,12 +85,27 @@ def ragged(lengths, inputs=3, numeric=False):
 
 
 def small_learner(
-    lengths, posterior="laplace", likelihood="bernoulli", sharing="hard", chains=1, steps=2, **prior
+    lengths,
+    posterior="laplace",
+    likelihood="bernoulli",
+    sharing="hard",
+    chains=1,
+    steps=2,
+    solver="auto",
+    **prior,
 ):
     """A learner, a state with nothing at its median, and ragged tasks for them."""
     architecture = Architecture(3, 4, 2, 3, likelihood, sharing)
     prior = Prior(architecture, (0, 1, 2), len(lengths), **prior)
     schedule = Schedule(10, sampled=True, learning_rate=0.05)
-    learner = Learner(prior, HeadInference(architecture, posterior, steps), schedule)
+    learner = Learner(prior, HeadInference(architecture, posterior, steps, solver), schedule)
     state = initial_state(0.5 * torch.randn(chains, prior.size))
     return learner, state, ragged(lengths, numeric=likelihood == "gaussian")
+
+
+def python(*words, **variables):
+    """What a fresh interpreter prints, in the root of the checkout. It must succeed."""
+    command, variables = [sys.executable, *words], os.environ | variables
+    done = subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr

@@ -6,15 +6,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import ldr
 from ldr.data.batching import BatchStream
 from ldr.data.digits import digits
 from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.inference.heads import HeadInference
+from ldr.inference.heads import POSTERIORS, HeadInference
+from ldr.inference.kernels.cuda import solver
+from ldr.inference.kernels.cuda.trial import TRIALS
 from ldr.inference.step import log_posterior, step
-from tests.support import fit, log_loss, small_learner, table
+from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
+from tests.support import fit, log_loss, small_learner, table, trainer
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -29,7 +33,8 @@ ONE_GPU = {"accelerator": "cuda", "devices": 1}
 @HEADS
 def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, lengths):
     learner, state, tasks = small_learner(lengths, *head, sharing, covariance="full")
-    expected = log_posterior(learner, state.position, tasks.batch(np.arange(2))[0])[:2]
+    reference = replace(learner, heads=replace(learner.heads, solver="torch"))
+    expected = log_posterior(reference, state.position, tasks.batch(np.arange(2))[0])[:2]
     learner.prior.cuda()
     state = State(0, *(field.cuda() for field in state[1:]))
     tasks = tasks.to(torch.device("cuda"))
@@ -43,6 +48,44 @@ def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, leng
             state, _ = step(learner, state, tasks.batch(np.arange(2))[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@HEADS
+@pytest.mark.parametrize("shape", [(300, 32, 17), (40, 5, 29), (7, 60, 30), (3, 1, 1)])
+def test_the_kernel_equals_the_reference(head, shape):
+    (posterior, likelihood), device = head, torch.device("cuda")
+    for case in ("", *DEGENERATE):
+        problem = regression(likelihood, *shape, case)
+        there = tree_map_only(torch.Tensor, lambda x: x.to(device), problem)
+        found = solver.solve(solver.variant(posterior, there), there, 3)
+        found = tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
+        assert_same(found, POSTERIORS[posterior](problem, 3), problem, 1e-3)
+
+
+@pytest.mark.parametrize("numeric", [False, True])
+def test_the_default_model_runs_the_kernel_in_its_graphs_and_learns_as_with_torch(numeric, caplog):
+    frame, scores = table(400, 32, numeric), {}
+    for choice in ("torch", "auto"):
+        module = ldr.LDRModule(solver=choice)
+        fitter, data = trainer(300, **ONE_GPU), ldr.TaskDataModule(frame)
+        fitter.fit(module, data)
+        scores[choice] = fitter.test(module, data, verbose=False)[0]["test/log_loss"]
+    assert TRIALS.used == {"Triton"} and data.stream.per_pass == 1
+    assert "eagerly" not in caplog.text and "takes over" not in caplog.text
+    assert scores["auto"] == pytest.approx(scores["torch"], abs=0.01)
+
+
+def test_a_run_resumed_at_its_last_step_solves_its_heads_on_the_gpu(monkeypatch):
+    frame, devices, solve = table(), set(), HeadInference.fit
+    module = fit(frame, steps=5, using=ONE_GPU)
+    module.checkpoints_hold_model = False
+    module.trainer.save_checkpoint("last.ckpt")
+    monkeypatch.setattr(
+        HeadInference, "fit", lambda *given: devices.add(given[2].mask.device.type) or solve(*given)
+    )
+    again = ldr.LDRModule.load_from_checkpoint("last.ckpt")
+    trainer(5, **ONE_GPU).fit(again, ldr.TaskDataModule(frame), ckpt_path="last.ckpt")
+    assert devices == {"cuda"}
 
 
 def run(learner, state, tasks, graphs):

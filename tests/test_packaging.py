@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import ROOT
+from tests.support import ROOT, table
 
 DOCKERFILE = [line.split(maxsplit=1) for line in (ROOT / "Dockerfile").read_text().splitlines()]
 
@@ -23,7 +23,7 @@ def instructions(name):
 def call(*words, **options):
     result = subprocess.run(words, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -47,15 +47,40 @@ def install(*arguments, cwd=None):
     where = call(
         sys.executable, "-c", "import ldr.configs as c; print(c.__file__)", env=environment
     )
-    assert Path(where.strip()).is_relative_to(Path.cwd() / "site")
-    return lambda *words: call(f"site/bin/{words[0]}", *words[1:], env=environment)
+    assert Path(where.splitlines()[0]).is_relative_to(Path.cwd() / "site")
+
+    def run(*words, **variables):
+        return call(f"site/bin/{words[0]}", *words[1:], env=environment | variables)
+
+    return run
 
 
-def test_from_a_wheel(source):
+def test_from_a_read_only_wheel_that_compiles_its_kernels_once(source):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir=dist", source)
     run = install(*Path("dist").glob("*.whl"))
-    run("ldr", "train", "data.tasks=5", "trainer.max_steps=5", "out=run")
-    assert json.loads(Path("run/metrics.json").read_text())["rows"] == 160
+    table(30, 100).to_csv("rows.csv", index=False)
+    train = [
+        "ldr",
+        "train",
+        "data.path=rows.csv",
+        "trainer.max_steps=50",
+        "trainer.accelerator=cpu",
+    ]
+    predict = ["ldr", "predict", "run=run", "data.path=rows.csv", "out=p.csv"]
+
+    # Nothing can be written beside the package, even by root, and there is no C compiler.
+    beside = Path("site/ldr/inference/kernels/cpu/__pycache__")
+    shutil.rmtree(beside, ignore_errors=True)
+    beside.touch()
+    user = {"XDG_CACHE_HOME": f"{Path.cwd()}/cache", "HOME": str(Path.cwd()), "PATH": ""}
+    user["NUMBA_CACHE_DIR"] = ""
+    first = run(*train, "out=run", **user)
+    assert first.count("Note: Compiling kernels") == 1 and "cannot be saved" not in first
+    assert json.loads(Path("run/metrics.json").read_text())["rows"] == 750
+    second = run(*train, "out=again", **user)
+    assert "Compiling" not in second
+    for printed in (first, second, run(*predict, **user)):
+        assert "Solver    compiled CPU kernels" in printed
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
@@ -73,6 +98,7 @@ def test_the_steps_of_the_dockerfile(source):
     entry, default = (json.loads(*instructions(name)) for name in ("ENTRYPOINT", "CMD"))
     assert "ldr train" in run(*entry, *default)
     assert instructions("USER") == ["ldr"]
+    assert any("apt-get install" in line and " gcc " in line for line in instructions("RUN"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the CUDA tests again")

@@ -43,6 +43,7 @@ def run(config: Adapt) -> None:
         terminal.item("", f"{listing([task])}: {row['status']}{evidence}")
     if test is not None:
         terminal.scores(metrics)
+    terminal.solver(config.solver != "torch")
     terminal.item("Report", str(out / folders.REPORT))
     terminal.item("Run", str(out))
     predict = ["ldr", "predict", f"run={out}", f"data.path={config.data.path}"]

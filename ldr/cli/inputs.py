@@ -40,7 +40,7 @@ def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
 def model(config: UsesRun) -> FittedModel:
     if not isinstance(config.backbone, dict | None):
         raise LDRError("Name the module's class with backbone._target_=package.Class.")
-    return load(config.run, backbone(config.backbone, "backbone"))
+    return load(config.run, backbone(config.backbone, "backbone"), config.solver)
 
 
 def table(model: FittedModel, data: NewRows) -> tuple[Table, Schema]:

@@ -12,6 +12,7 @@ from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
 from ldr.data.labels import BinaryLabel
 from ldr.files import replacing
+from ldr.fitted.predictions import inference_for
 
 _COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
 
@@ -42,6 +43,8 @@ def run(config: Predict) -> None:
         terminal.item("", f"Each is the probability that the label is {label.positive!r}.")
     if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
+    heads = 1 if reading.roles.layout == "long" else len(config.tasks or model.tasks)
+    terminal.solver(inference_for(model, heads * len(table)).solver != "torch")
 
 
 def _is_parquet(path: Path) -> bool:

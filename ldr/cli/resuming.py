@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml
@@ -19,14 +19,31 @@ from ldr.training.checkpoint import read_record
 # These say where and how fast, and not what is computed. Data and `init` go by their contents.
 _FREE = (
     *("out", "init", "data.path", "trainer.accelerator", "trainer.devices", "trainer.threads"),
-    *("trainer.cuda_graphs", "trainer.checkpoint_seconds"),
+    *("trainer.cuda_graphs", "solver", "trainer.checkpoint_seconds"),
 )
 
 
-def record(config: Train, corpus: Corpus, init: FittedModel | None) -> dict[str, Any]:
+class Saved(NamedTuple):
+    step: int
+    record: dict[str, Any]
+
+    @property
+    def sized_for(self) -> str:
+        """The kind of device whose default batches and steps the run keeps, wherever it goes on."""
+        return self.record.get("sized_for", "cpu")
+
+
+def saved(out: Path) -> Saved | None:
+    return Saved(*read_record(out / CHECKPOINT)) if (out / CHECKPOINT).exists() else None
+
+
+def record(
+    config: Train, corpus: Corpus, init: FittedModel | None, sized_for: str
+) -> dict[str, Any]:
     train = corpus.train
     return {
         "settings": to_yaml(config),
+        "sized_for": sized_for,
         "processes": launcher.place().size,
         "init": init and zlib.crc32(init.weights["head.mean"].numpy().tobytes()),
         "columns": [feature.name for feature in corpus.schema.features],
@@ -38,11 +55,8 @@ def record(config: Train, corpus: Corpus, init: FittedModel | None) -> dict[str,
     }
 
 
-def saved_step(out: Path, now: dict[str, Any], corpus: Corpus) -> int:
-    """Zero if the run has no checkpoint. Raises if it cannot go on from the one that it has."""
-    if not (out / CHECKPOINT).exists():
-        return 0
-    step, before = read_record(out / CHECKPOINT)
+def check(out: Path, before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -> None:
+    """Raises if the run cannot go on from the checkpoint with that record."""
     changes = _changed_data(before, now, corpus) + _changed_settings(before, now)
     changes += ["init is not the model that it began from"] * (before["init"] != now["init"])
     if changes:
@@ -50,7 +64,6 @@ def saved_step(out: Path, now: dict[str, Any], corpus: Corpus) -> int:
             f"Cannot resume {out}, because {'; '.join(changes[:6])}. "
             "Put that back, or start again in another out."
         )
-    return step
 
 
 def _changed_data(before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -> list[str]:

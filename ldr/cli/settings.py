@@ -5,6 +5,8 @@ from typing import Any
 
 REQUIRED: Any = "???"
 
+_SOLVER = "auto for the compiled kernels, or torch for the slower reference"
+
 
 def key(default: Any, about: str, *, verbatim: bool = False) -> Any:
     """A `verbatim` key holds paths or column names, and bypasses Hydra's override grammar."""
@@ -97,7 +99,7 @@ class Trainer:
     devices: int | None = key(None, "GPUs or processes a machine; by default the launcher's, or 1")
     cuda_graphs: bool = key(True, "replay the step as CUDA graphs, where that works")
     precision: str = key("32-true", "32-true, 64-true or bf16-mixed")
-    threads: int | None = key(None, "CPU threads; by default one, unless the steps are large")
+    threads: int | None = key(None, "CPU threads; by default all, where that pays")
     checkpoint_seconds: float = key(60.0, "the time between checkpoints")
 
 
@@ -120,6 +122,7 @@ class Train:
     init: str | None = key(None, "an earlier run to go on learning from", verbatim=True)
     seed: int = key(0, "fixes every random number")
     likelihood: str = key("auto", "bernoulli, gaussian, or auto to choose by the labels")
+    solver: str = key("auto", _SOLVER)
     data: Data = REQUIRED
     model: Model = REQUIRED
     posterior: Posterior = REQUIRED
@@ -147,6 +150,7 @@ class LabelledRows(NewRows):
 class UsesRun:
     run: str = key(REQUIRED, "the folder that `ldr train` or `ldr adapt` wrote", verbatim=True)
     backbone: Any = key(None, "backbone._target_=CLASS, if the run's LDR was your own module")
+    solver: str = key("auto", _SOLVER)
     overwrite: bool = key(False, "replace an output that this command did not write")
 
 

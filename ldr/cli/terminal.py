@@ -33,6 +33,10 @@ def item(title: str, text: str) -> None:
     say(f"{title:<10}{text}")
 
 
+def solver(compiled: bool) -> None:
+    item("Solver", "compiled CPU kernels" if compiled else "torch")
+
+
 def scores(overall: dict[str, Any]) -> None:
     shown = [
         f"{title} {overall[k]:.4g}" for k, title in _SCORES.items() if overall.get(k) is not None
@@ -100,7 +104,8 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[int, int], None]]]:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because a live progress bar replaces it.
-        print(printable(f"Warning: {record.getMessage()}"), file=sys.stderr)
+        title = getattr(record, "title", "Warning")
+        print(printable(f"{title}: {record.getMessage()}"), file=sys.stderr)
 
 
 def warnings_shown() -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ from ldr.evaluation.scores import Scores, score
 from ldr.files import replacing, write_text
 from ldr.fitted.model import FittedModel, load
 from ldr.progress import Progress
-from ldr.training import defaults, hardware, runner
+from ldr.training import accelerator, defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -53,9 +53,12 @@ def run(config: Train) -> None:
     init = load(folders.earlier_run(config.init, out), custom) if config.init else None
     data, built_in = _data(config, init)
     summary.data(data.corpus, _SOURCES.get(config.data.name))
-    config = _resolved(config, out, place, module, data)
-    record = resuming.record(config, data.corpus, init)
-    done = resuming.saved_step(out, record, data.corpus) if config.resume else 0
+    saved = resuming.saved(out) if config.resume else None
+    sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
+    config = _resolved(config, out, place, module, data, sized_for)
+    record = resuming.record(config, data.corpus, init, sized_for)
+    if saved:
+        resuming.check(out, saved.record, record, data.corpus)
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
@@ -109,8 +112,8 @@ def _checked(config: Train, place: launcher.Place) -> Train:
             f"trainer.devices is {trainer.devices}, but {place.launcher} started {place.devices} "
             "processes on this machine. Leave it out."
         )
-    accelerator = runner.resolve_accelerator("trainer.accelerator", trainer.accelerator)
-    return replace(config, trainer=replace(trainer, accelerator=accelerator, devices=place.devices))
+    device = accelerator.resolve("trainer.accelerator", trainer.accelerator)
+    return replace(config, trainer=replace(trainer, accelerator=device, devices=place.devices))
 
 
 def _settings(option: Any) -> dict[str, Any]:
@@ -122,7 +125,8 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
     for group in ("posterior", "hyperposterior", "sharing"):
         option = getattr(config, group)
         arguments |= {group: option.name, **_settings(option)}
-    module = LDRModule(seed=config.seed, cuda_graphs=config.trainer.cuda_graphs, **arguments)
+    arguments |= {"solver": config.solver, "cuda_graphs": config.trainer.cuda_graphs}
+    module = LDRModule(seed=config.seed, **arguments)
     module.checkpoints_hold_model = False  # it is saved beside them
     return module
 
@@ -155,12 +159,20 @@ def _save_data(rows: pd.DataFrame | dict[str, Any], path: Path) -> None:
 
 
 def _resolved(
-    config: Train, out: Path, place: launcher.Place, module: LDRModule, data: TaskDataModule
+    config: Train,
+    out: Path,
+    place: launcher.Place,
+    module: LDRModule,
+    data: TaskDataModule,
+    sized_for: str,
 ) -> Train:
     """The config with everything that was left to the data filled in."""
     architecture = module.architecture_for(data)
+    data.size_batches(sized_for, architecture, place.size)
     steps = config.trainer.max_steps or defaults.steps(data.stream, architecture, place.size)
-    threads = config.trainer.threads or defaults.threads(data.batch_rows, architecture)
+    threads = config.trainer.threads or defaults.threads(
+        data.batch_rows, architecture, config.solver
+    )
     chains = config.hyperposterior.chains or defaults.chains(data.corpus)
     return replace(
         config,

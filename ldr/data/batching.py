@@ -71,12 +71,16 @@ class BatchStream:
 
     def __init__(self, tasks: Tasks, batch_rows: int, task_rows: int, seed: int) -> None:
         self.tasks, self.seed = tasks, seed
-        self.buckets = self._buckets(batch_rows, task_rows)
-        self.per_pass = sum(bucket.batches for bucket in self.buckets)
+        self.resize(batch_rows, task_rows)
         self.count = 0
         """Batches handed out so far: the only state that resuming needs."""
         self.ranks = ALONE
         """They take the batches in turn."""
+
+    def resize(self, batch_rows: int, task_rows: int) -> None:
+        self.buckets, lengths = self._buckets(batch_rows, task_rows), self.tasks.lengths
+        self.per_pass = sum(bucket.batches for bucket in self.buckets)
+        self._subsamples = any(lengths[b.tasks].max() > b.width for b in self.buckets)
         self._pass: tuple[int, list[tuple[Indices, int]]] = (-1, [])
 
     def __len__(self) -> int:
@@ -94,7 +98,8 @@ class BatchStream:
         if self._pass[0] != current:
             self._pass = (current, self._shuffle(current))
         group, width = self._pass[1][position]
-        return self._assemble(group, width, np.random.default_rng([self.seed, 1, number]))
+        rng = np.random.default_rng([self.seed, 1, number]) if self._subsamples else None
+        return self._assemble(group, width, rng)
 
     def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
         if self.tasks.overlap > 1:  # all the tasks on some rows, and not one task on them all
@@ -102,7 +107,7 @@ class BatchStream:
         lengths = np.minimum(self.tasks.lengths, task_rows)
         return buckets(lengths, slots_for(self.tasks, batch_rows))
 
-    def _assemble(self, group: Indices, width: int, rng: np.random.Generator) -> Batch:
+    def _assemble(self, group: Indices, width: int, rng: np.random.Generator | None) -> Batch:
         return self.tasks.batch(group, width, self.per_pass, rng)[0]
 
     def _shuffle(self, number: int) -> list[tuple[Indices, int]]:
@@ -131,7 +136,7 @@ class EpisodeStream(BatchStream):
         batches = max(1, min(math.ceil(classes * task_rows / batch_rows), classes // 2))
         return [Bucket(np.arange(classes), max(task_rows, batch_rows // classes), batches)]
 
-    def _assemble(self, group: Indices, width: int, rng: np.random.Generator) -> Batch:
+    def _assemble(self, group: Indices, width: int, rng: np.random.Generator | None) -> Batch:
         own = super()._assemble(group, min(width, int(self.tasks.lengths[group].max())), rng)
         rows = torch.arange(len(own.inputs), device=own.index.device)
         first = own.index[:, :1]

@@ -103,41 +103,55 @@ class Tasks:
         starts = self.offsets[tasks]
         lengths = self.offsets[tasks + 1] - starts
         width = width or max(int(lengths.max()), 1)
-        kept, home = np.minimum(lengths, width), self._order.device
-        firsts, total = kept.cumsum() - kept, int(kept.sum())
-        counts, first, skipped = send(torch.tensor(np.stack([kept, firsts, starts - firsts])), home)
-        places = skipped.repeat_interleave(counts, output_size=total)
-        examples = self._order.take(places.add_(torch.arange(total, device=home)))
+        kept = np.minimum(lengths, width)
+        # Only the host can count a batch's distinct rows without waiting for the device.
+        on_host = self.inputs.is_cpu or self.rows is not None
+        examples, index, mask = (self._on_host if on_host else self._on_device)(starts, kept, width)
         if (long := lengths > width).any():
             assert rng is not None, "subsampling needs a generator"
             chosen = self._subsample(starts[long], lengths[long], width, rng)
-            update = np.stack([firsts[long, None] + np.arange(width), chosen])
-            examples.put_(*send(torch.from_numpy(update), home))
-        within = torch.arange(width, device=home)
-        mask, index = within < counts[:, None], (first[:, None] + within).clamp_(max=total - 1)
-        rows, labelled = examples, examples.take(index)
+            update = np.stack([(kept.cumsum() - kept)[long, None] + np.arange(width), chosen])
+            examples.put_(*send(torch.from_numpy(update), examples.device))
+        rows, labelled = examples, _rows(examples, index)
         if self.rows is not None:
             distinct = np.unique(self.rows[examples.numpy()], return_inverse=True)
             rows, places = map(torch.from_numpy, distinct)
-            index = places.take(index)
+            index = _rows(places, index)
 
         device, dtype = self.inputs.device, self.labels.dtype
         real = send(mask, device).to(dtype)
+        weights = torch.from_numpy(weight * np.maximum(lengths / width, 1)).to(dtype)
         batch = Batch(
-            inputs=self.inputs.index_select(0, send(rows, device)),
+            inputs=_rows(self.inputs, send(rows, device)),
             index=send(index, device),
-            labels=self.labels.take(send(labelled, device)).mul_(real),
+            labels=_rows(self.labels, send(labelled, device)) * real,
             mask=real,
-            weight=send(torch.tensor(weight * np.maximum(lengths / width, 1), dtype=dtype), device),
+            weight=send(weights, device),
             tasks=send(torch.from_numpy(tasks), device),
         )
         return batch, examples
 
+    def _on_host(self, starts: Indices, counts: Indices, width: int) -> tuple[Tensor, ...]:
+        """The tasks' first examples; each slot's place among those; and which slots are filled."""
+        firsts, within = counts.cumsum() - counts, np.arange(width)
+        mask = within < counts[:, None]
+        examples = self.order[(starts[:, None] + within)[mask]]
+        index = np.minimum(firsts[:, None] + within, len(examples) - 1)
+        return tuple(map(torch.from_numpy, (examples, index, mask)))
+
+    def _on_device(self, starts: Indices, counts: Indices, width: int) -> tuple[Tensor, ...]:
+        """As `_on_host`, with no wait for the device."""
+        device, firsts, total = self.inputs.device, counts.cumsum() - counts, int(counts.sum())
+        by_task = torch.from_numpy(np.stack([counts, firsts, starts - firsts]))
+        count, first, skipped = send(by_task, device)
+        places = skipped.repeat_interleave(count, output_size=total)
+        examples = self._order.take(places.add_(torch.arange(total, device=device)))
+        within = torch.arange(width, device=device)
+        return examples, (first[:, None] + within).clamp_(max=total - 1), within < count[:, None]
+
     @cached_property
     def _order(self) -> Tensor:
-        """Only the host can count a batch's distinct rows without waiting for the device."""
-        order = torch.from_numpy(self.order)
-        return order.to(self.inputs.device) if self.rows is None else order
+        return torch.from_numpy(self.order).to(self.inputs.device)
 
     def _subsample(
         self, starts: Indices, lengths: Indices, width: int, rng: np.random.Generator
@@ -166,6 +180,13 @@ class Tasks:
         hashes = _scramble(hashes + _scramble(rows[self.rows_of(self.order)]))
         totals = np.concatenate([np.zeros(1, np.uint64), hashes.cumsum()])
         return np.diff(totals[self.offsets]).view(np.int64)
+
+
+def _rows(values: Tensor, index: Tensor) -> Tensor:
+    """values[index]. On a small batch NumPy takes a third of torch's time."""
+    if values.is_cpu:
+        return torch.from_numpy(values.numpy().take(index.numpy(), axis=0))
+    return values.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def _bits(values: Tensor) -> NDArray[np.uint64]:

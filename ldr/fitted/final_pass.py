@@ -34,7 +34,7 @@ from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_BATCH_ROWS, _GPU_FACTOR = 16384, 8
+_BATCH_ROWS, _GPU_FACTOR = 16384, 16
 _BATCH_NUMBERS, _FEWEST_ROWS = 1 << 24, 256
 _UNCONVERGED = 1e-3
 

@@ -144,12 +144,21 @@ class FittedModel(Contents):
         return ids, numbers
 
 
-def load(directory: str | Path, backbone: nn.Module | None = None) -> FittedModel:
+def load(
+    directory: str | Path, backbone: nn.Module | None = None, solver: str = "auto"
+) -> FittedModel:
     """Open a run folder, or a folder written by `FittedModel.save`. Nothing in it is executed.
 
     If the LDR was a custom module, pass one of the same structure. Its weights do not matter.
+    With `solver="torch"` the model predicts and adapts without the compiled kernels.
     """
-    return FittedModel(**vars(read_model(expand(directory), backbone)))
+    return with_solver(read_model(expand(directory), backbone), solver)
+
+
+def with_solver(contents: Contents, solver: str) -> FittedModel:
+    """The solver is a choice of the process, and so is never saved."""
+    inference = replace(contents.inference, solver=solver)
+    return FittedModel(**vars(replace(contents, inference=inference)))
 
 
 def _indexed_like(answers: pd.DataFrame, frame: Source) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from ldr.data.batching import sweep
 from ldr.data.tasks import Indices, Tasks
 from ldr.fitted.contents import Contents
 from ldr.inference import predictive
+from ldr.inference.heads import HeadInference
 from ldr.inference.predictive import Mixture
 from ldr.model.batch import Batch
 from ldr.progress import Progress
@@ -21,10 +22,11 @@ COLUMNS = ("prediction", "std", "lower", "upper")
 Statistic = Callable[[Mixture, Tensor], list[Tensor]]
 """Some numbers for each example, from its predictive distribution and its coded label."""
 
-_BATCH_CELLS = 1 << 15
+_BATCH_CELLS, _FUSED_CELLS = 1 << 15, 1 << 17
 _LONGEST_PIECE = 512
 _HEAD_NUMBERS = 1 << 24
 _TABLE_CELLS = 1 << 22
+_FEWEST_COMPILED_CELLS = 1 << 16
 
 
 def mean(mixture: Mixture, labels: Tensor) -> list[Tensor]:
@@ -47,6 +49,12 @@ def in_label_units(model: Contents, values: NDArray[np.float64]) -> dict[str, ND
     return {name: scale * value + (name != "std") * centre for name, value in named}
 
 
+def inference_for(model: Contents, answers: int) -> HeadInference:
+    """torch gives a few answers sooner than the compiled kernels can be loaded."""
+    few = answers * model.heads.draws < _FEWEST_COMPILED_CELLS
+    return replace(model.inference, solver="torch") if few else model.inference
+
+
 def each_example(
     model: Contents,
     tasks: Tasks,
@@ -60,12 +68,13 @@ def each_example(
     # Rows are independent given their head, so a long task can be cut anywhere.
     cuts = np.union1d(tasks.offsets, np.arange(0, len(tasks.order), _LONGEST_PIECE))
     pieces, owners = replace(tasks, offsets=cuts), owners[tasks.owners[cuts[:-1]]]
-    slots, size = _BATCH_CELLS // model.heads.draws, model.inference.architecture.latent_size
-    done = 0
+    inference, done = inference_for(model, len(tasks.order)), 0
+    cells = _FUSED_CELLS if inference.fusible else _BATCH_CELLS
+    slots, size = cells // model.heads.draws, inference.architecture.latent_size
     for group in sweep(pieces.lengths, slots, size // 4):
         batch, examples = pieces.batch(group)
         batch = batch._replace(tasks=_networks(model, owners[group])).to("cpu", torch.float64)
-        mixture = model.inference.predict(weights, batch, model.heads.select(owners[group]))
+        mixture = inference.predict(weights, batch, model.heads.select(owners[group]))
         results[:, examples] = torch.stack(statistic(mixture, tasks.labels[examples].double()))
         done += len(examples)
         if progress:
@@ -101,6 +110,7 @@ def each_pair(
     results = _blank(statistic, len(owners), len(inputs))
     weights = {name: weight.double() for name, weight in model.weights.items()}
     draws, size = model.heads.draws, model.inference.architecture.latent_size
+    inference = inference_for(model, len(owners) * len(inputs))
     for some in _slices(len(owners), _HEAD_NUMBERS // (draws * size**2)):
         heads, networks = model.heads.select(owners[some]), _networks(model, owners[some])
         for rows in _slices(len(inputs), max(_BATCH_CELLS // (draws * len(networks)), 8)):
@@ -108,7 +118,7 @@ def each_pair(
             ones = chunk.new_ones(len(networks), len(chunk))
             index = torch.arange(len(chunk)).expand_as(ones)
             batch = Batch(chunk, index, ones, ones, ones[:, 0], networks)
-            values = statistic(model.inference.predict(weights, batch, heads), ones.flatten())
+            values = statistic(inference.predict(weights, batch, heads), ones.flatten())
             results[:, some, rows] = torch.stack(values).view(-1, *ones.shape)
             if progress:
                 progress(some.start * len(inputs) + len(networks) * rows.stop, results[0].numel())

@@ -1,6 +1,7 @@
 """Every task's head under every draw, packed, in chunks that are read only when needed."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -22,9 +23,8 @@ def packed_sizes(architecture: Architecture) -> list[int]:
 
 def pack(heads: Heads) -> Tensor:
     """To float32 [tasks, draws, numbers], so that a task's heads are contiguous."""
-    rows, columns = torch.tril_indices(*heads.factor.shape[-2:], device=heads.factor.device)
-    parts = [heads.mean, heads.factor[..., rows, columns], heads.anchor]
-    return torch.cat(parts, dim=-1).transpose(0, 1).float()
+    packed = torch.cat(heads, dim=-1) if heads.anchor.numel() else heads.packed
+    return packed.transpose(0, 1).float()
 
 
 class HeadStore:
@@ -56,16 +56,19 @@ class HeadStore:
         return HeadStore(self.architecture, self.draws, self.chunk_tasks, chunks)
 
     def select(self, tasks: Indices) -> Heads:
-        """These tasks' heads in float64. The number -1 gets the prior."""
-        sizes = packed_sizes(self.architecture)
-        rows, columns = torch.tril_indices(sizes[0], sizes[0])
-        packed = torch.zeros(len(tasks), self.draws, sum(sizes), dtype=torch.float64)
-        mean, triangle, anchor = packed.transpose(0, 1).split(sizes, dim=-1)
-        triangle[..., rows == columns] = 1
+        """These tasks' heads. The number -1 gets the prior."""
+        size, triangle, anchor = packed_sizes(self.architecture)
+        packed = np.empty((len(tasks), self.draws, size + triangle + anchor), np.float32)
+        prior = np.r_[np.zeros(size), np.eye(size)[np.tril_indices(size)], np.zeros(anchor)]
         chunk, within = np.divmod(tasks, self.chunk_tasks)
-        for number in np.unique(chunk[tasks >= 0]):
-            here = chunk == number
-            packed[here] = self.chunks[number]()[within[here]].double()
-        factor = mean.new_zeros(*mean.shape, sizes[0])
-        factor[..., rows, columns] = triangle
-        return Heads(mean, factor, anchor)
+        # Neighbours are mostly in one chunk, and are then copied straight into place.
+        for start, end in pairwise([*np.flatnonzero(np.diff(chunk, prepend=-2)), len(tasks)]):
+            if chunk[start] < 0:
+                packed[start:end] = prior
+            else:
+                stored = self.chunks[chunk[start]]().numpy()
+                stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
+        heads, anchors = (
+            torch.from_numpy(packed).transpose(0, 1).split([size + triangle, anchor], -1)
+        )
+        return Heads(heads, anchors.double())

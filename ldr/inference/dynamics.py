@@ -4,26 +4,26 @@ Positions are whitened by their prior, so no constant here depends on the data's
 """
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 _OPTIMISING, _BURN_IN = 0.1, 0.3  # shares of a sampler's steps
-_FRICTION = 0.01  # the share of the momentum that a step replaces with noise
-_MEMORY, _ADAM_MEMORY = 0.99, 0.9
+FRICTION = 0.01  # the share of the momentum that a step replaces with noise
+AGITATION = math.sqrt(FRICTION * (2 - FRICTION))  # the noise that keeps its variance at one
+MEMORY, _ADAM_MEMORY = 0.99, 0.9
 # A target of exactly one would shrink the step for ever.
-_TARGET_TEMPERATURE = 1.1
+TARGET_TEMPERATURE = 1.1
 # How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
 _ADAPTING, _SETTLED = (0.01, 0.02), (0.002, 0.005)
 _FIRST_STEP = 0.1
-_LARGEST_STEP = 0.15  # twice this biases the scales, before the temperature shows it
-_LARGEST_KICK = 20.0
+LARGEST_STEP = 0.15  # twice this biases the scales, before the temperature shows it
+LARGEST_KICK = 20.0
 
 
 class State(NamedTuple):
@@ -79,11 +79,12 @@ def advance(
     gradient: Float[Tensor, "c p"],
     optimisable: Float[Tensor, " p"],
     generator: torch.Generator | None,
-    launch: Callable[..., Any] = operator.call,
+    mover: Callable[..., State] | None = None,
 ) -> State:
     """Move uphill. A chain that has diverged goes back a step, at rest and with shorter steps.
 
-    All that depends on the step's number is settled here, so `launch` gets a function of tensors.
+    All that depends on the step's number is settled here, so `mover`, which stands in for
+    `move`, is a function of tensors.
     """
     step, noise = state.step, None
     if step >= schedule.optimising:
@@ -92,14 +93,14 @@ def advance(
         state = state._replace(momentum=torch.empty_like(gradient).normal_(generator=generator))
     rates = _rates(schedule, gradient.device, gradient.dtype)[min(step, schedule.steps - 1)]
     arguments = state._replace(step=0), log_posterior, gradient, optimisable, rates, noise
-    return launch(_move, *arguments)._replace(step=step + 1)
+    return (mover or move)(*arguments)._replace(step=step + 1)
 
 
 @lru_cache(maxsize=2)
 def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tensor:
     """For each step: how fast the mass and the momentum follow the gradient, and the step size."""
     step = torch.arange(schedule.steps, dtype=torch.float64).unsqueeze(1)
-    memories = step.new_tensor([_MEMORY, _ADAM_MEMORY])
+    memories = step.new_tensor([MEMORY, _ADAM_MEMORY])
     averaging = (1 - memories) / (1 - memories ** (step + 1))  # free of start-up bias
     decay = (1 + torch.cos(math.pi * step / schedule.optimising)) / 2
     rates = torch.cat([averaging, decay * schedule.learning_rate / _FIRST_STEP], dim=1)
@@ -108,7 +109,7 @@ def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tens
     return rates.to(device, dtype)
 
 
-def _move(
+def move(
     state: State,
     log_posterior: Tensor,
     gradient: Tensor,
@@ -148,16 +149,16 @@ def _langevin(state: State, gradient: Tensor, noise: Tensor, step_rate: Tensor) 
     a mass it keeps both in check. What heat remains shows in the momenta, and sets the step size.
     """
     scale = state.mass.clamp(min=1).rsqrt_()  # the prior alone has curvature one
-    kick = (gradient * scale).clamp_(-_LARGEST_KICK, _LARGEST_KICK)
+    kick = (gradient * scale).clamp_(-LARGEST_KICK, LARGEST_KICK)
     before = torch.addcmul(state.momentum, state.step_size, kick)
-    after = torch.add((1 - _FRICTION) * before, noise, alpha=math.sqrt(_FRICTION * (2 - _FRICTION)))
+    after = torch.add((1 - FRICTION) * before, noise, alpha=AGITATION)
     position = torch.addcmul(state.position, scale * state.step_size, before + after, value=0.5)
 
     heat = after.square().mean(-1, keepdim=True)
-    step_size = state.step_size * torch.exp(step_rate * (_TARGET_TEMPERATURE - heat).clamp(min=-1))
+    step_size = state.step_size * torch.exp(step_rate * (TARGET_TEMPERATURE - heat).clamp(min=-1))
     return state._replace(
         position=position,
         momentum=after,
-        step_size=step_size.clamp(max=_LARGEST_STEP),
-        temperature=torch.lerp(state.temperature, heat, 1 - _MEMORY),
+        step_size=step_size.clamp(max=LARGEST_STEP),
+        temperature=torch.lerp(state.temperature, heat, 1 - MEMORY),
     )

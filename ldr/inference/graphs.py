@@ -3,7 +3,8 @@
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -111,12 +112,24 @@ class CudaRecorder:
         (stream, pool), graph = self._scratch, torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         # This context restores the stream even when the capture's own fails to.
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _generator_kept():
             _rehearse(work)
             # NCCL's watchdog thread makes calls that a global capture forbids.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 outputs = work()
         return graph.replay, outputs
+
+
+@contextmanager
+def _generator_kept() -> Iterator[None]:
+    """A capture that fails leaves torch 2.11's default generator refusing to draw outside one."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    spare = generator.clone_state()
+    try:
+        yield
+    except Exception:
+        generator.graphsafe_set_state(spare)
+        raise
 
 
 def _rehearse(work: Callable[[], Any]) -> None:

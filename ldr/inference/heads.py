@@ -1,8 +1,11 @@
 """From shared weights and a batch to each task's evidence, posterior and predictions."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -11,31 +14,58 @@ from torch.linalg import solve_triangular
 from ldr.errors import check_at_least, check_choice
 from ldr.inference import laplace, variational
 from ldr.inference.arithmetic import exact_bmm, full_precision
+from ldr.inference.kernels import cpu
+from ldr.inference.kernels.cuda.trial import TRIALS
 from ldr.inference.precision import factorise
 from ldr.inference.predictive import Mixture
 from ldr.inference.regression import Regression, Solution, Solver, matvec, pose
 from ldr.model.architecture import Architecture, Weights
 from ldr.model.batch import Batch
-from ldr.model.likelihoods import LIKELIHOODS
+from ldr.model.likelihoods import LIKELIHOODS, Likelihood
 from ldr.model.network import deviation_inputs, head_inputs
 
-_ANCHOR_STEPS = 2
+SOLVERS = ("auto", "torch")
 
 # `map` trains on the Laplace evidence: without its log-determinant, Sigma grows without bound.
-SOLVERS: dict[str, Solver] = {
+POSTERIORS: dict[str, Solver] = {
     "laplace": laplace.solve,
     "variational": variational.solve,
     "map": laplace.solve,
 }
 
+_ANCHOR_STEPS = 2
+_LARGEST_FUSED_HEAD, _MOST_FUSED_OVERLAP = 128, 3
+
 
 class Heads(NamedTuple):
     """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I."""
 
-    mean: Float[Tensor, "c tasks n"]
-    factor: Float[Tensor, "c tasks n n"]
+    packed: Float[Tensor, "c tasks numbers"]
+    """The mean, then the factor's lower triangle, row by row."""
     anchor: Float[Tensor, "c tasks k"]
     """Under soft sharing, the whitened head at which the LDR is linearised. Otherwise empty."""
+
+    @classmethod
+    def of(cls, mean: Tensor, factor: Tensor, anchor: Tensor) -> "Heads":
+        rows, columns = torch.tril_indices(*factor.shape[-2:], device=factor.device)
+        return cls(torch.cat([mean, factor[..., rows, columns]], dim=-1), anchor)
+
+    @property
+    def size(self) -> int:
+        """The n for which there are n + n (n + 1) / 2 numbers."""
+        return (math.isqrt(9 + 8 * self.packed.shape[-1]) - 3) // 2
+
+    @property
+    def mean(self) -> Float[Tensor, "c tasks n"]:
+        return self.packed[..., : self.size].double()
+
+    @property
+    def factor(self) -> Float[Tensor, "c tasks n n"]:
+        size, triangle = self.size, self.packed[..., self.size :].double()
+        factor = triangle.new_zeros(*triangle.shape[:-1], size, size)
+        rows, columns = torch.tril_indices(size, size, device=factor.device)
+        factor[..., rows, columns] = triangle
+        return factor
 
 
 class Fit(NamedTuple):
@@ -53,17 +83,51 @@ class HeadInference:
     posterior: str = "variational"
     steps: int = 3
     """Solver steps in training. Saved heads are solved to convergence."""
+    solver: str = "auto"
+    """`auto` uses the compiled kernels, and `torch` the reference that they are tested against."""
 
     def __post_init__(self) -> None:
-        check_choice("posterior", self.posterior, SOLVERS)
+        check_choice("posterior", self.posterior, POSTERIORS)
+        check_choice("solver", self.solver, SOLVERS)
         check_at_least("solver steps", self.steps, 1)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return LIKELIHOODS[self.architecture.likelihood]
+
+    def compiled_on(self, tensor: Tensor) -> bool:
+        """Whether the CPU kernels do the work on it."""
+        return self.solver == "auto" and tensor.is_cpu
+
+    def solver_on(self, device: torch.device) -> Solver:
+        reference = POSTERIORS[self.posterior]
+        if self.solver == "torch" or device.type not in ("cpu", "cuda"):
+            return reference
+        compiled = cpu.solver.solve if device.type == "cpu" else TRIALS.solve
+        return partial(compiled, self.posterior, reference)
+
+    @property
+    def fusible(self) -> bool:
+        """Whether the CPU kernels can run the network as well as the heads."""
+        shape = self.architecture
+        usual = shape.sharing == "hard" and not shape.backbone
+        return self.solver == "auto" and usual and shape.head_size <= _LARGEST_FUSED_HEAD
+
+    def fuses(self, batch: Batch) -> bool:
+        """Whether they do on this batch. They would repeat it on each row that tasks share."""
+        return (
+            self.fusible
+            and batch.inputs.is_cpu
+            and not torch.is_autocast_enabled("cpu")
+            and int(np.count_nonzero(batch.mask.numpy())) <= _MOST_FUSED_OVERLAP * len(batch.inputs)
+        )
 
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO, differentiable in the weights."""
         features = head_inputs(self.architecture, weights, batch, training=True)
         with full_precision(features.device):
             problem, constant, _ = self._pose(weights, batch, features)
-            evidence, solution = log_evidence(problem, SOLVERS[self.posterior], self.steps)
+            evidence, solution = log_evidence(problem, self.solver_on(features.device), self.steps)
         return evidence.view(features.shape[:2]) + constant, solution
 
     @torch.no_grad()
@@ -72,12 +136,15 @@ class HeadInference:
 
         Heads to `start` from stand in for the prior, so the evidence is conditional on their rows.
         """
+        if start is None and self.fuses(batch):
+            packed, *results = cpu.fused.fit(weights, batch, self.posterior, self.likelihood)
+            return Fit(Heads(packed, packed[..., :0]), *results)
         features = head_inputs(self.architecture, weights, batch)
         anchor = None if start is None else start.anchor
         problem, constant, anchor = self._pose(weights, batch, features, anchor)
         if start is not None:
             problem = _given(problem, start)
-        solution = SOLVERS[self.posterior](problem, None)
+        solution = self.solver_on(features.device)(problem, None)
         _, factor, info = factorise(problem.design, solution.curvature, primal=True)
         evidence = torch.where(info == 0, solution.evidence, torch.nan)
         mean, factor, evidence, residual = (
@@ -85,32 +152,39 @@ class HeadInference:
             for x in (solution.mean, factor, evidence, solution.residual)
         )
         if start is not None:
-            step = solve_triangular(start.factor.mT, mean.unsqueeze(-1), upper=True)
-            mean, factor = start.mean + step.squeeze(-1), start.factor @ factor
-        return Fit(Heads(mean, factor, anchor), evidence + constant, residual)
+            earlier = start.factor
+            step = solve_triangular(earlier.mT, mean.unsqueeze(-1), upper=True)
+            mean, factor = start.mean + step.squeeze(-1), earlier @ factor
+        return Fit(Heads.of(mean, factor, anchor), evidence + constant, residual)
 
     @torch.no_grad()
     def predict(self, weights: Weights, batch: Batch, heads: Heads) -> Mixture:
         """The predictive distribution of each row that is not padding, task after task."""
-        features = head_inputs(self.architecture, weights, batch)
-        offset, design = _whiten(weights, features)
-        design = self._with_deviation(weights, batch, design, heads.anchor)
-        mean = offset + (design @ heads.mean.unsqueeze(-1)).squeeze(-1)
-        variance = torch.zeros_like(mean)
-        if self.posterior != "map":
-            half = solve_triangular(heads.factor, design.mT, upper=False)
-            variance += half.square().sum(-2)
+        if self.fuses(batch):
+            mean, variance = cpu.fused.logits(weights, batch, heads.packed).unbind(-1)
+        else:
+            mean, variance = self._logits(weights, batch, heads)
+        if self.posterior == "map":
+            variance = torch.zeros_like(mean)
         if "noise" in weights:
-            variance += weights["noise"].square().view(-1, 1, 1)
-        real = batch.mask.bool()
-        return Mixture(self.architecture.likelihood, mean[:, real], variance[:, real])
+            variance = variance + weights["noise"].square().view(-1, 1, 1)
+        mean, variance = mean.flatten(1), variance.flatten(1)
+        if not (real := batch.mask.flatten().bool()).all():
+            mean, variance = mean[:, real], variance[:, real]
+        return Mixture(self.architecture.likelihood, mean, variance, self.compiled_on(mean))
+
+    def _logits(self, weights: Weights, batch: Batch, heads: Heads) -> tuple[Tensor, Tensor]:
+        """The mean and variance of each row's logit."""
+        offset, design = _whiten(weights, head_inputs(self.architecture, weights, batch))
+        design = self._with_deviation(weights, batch, design, heads.anchor)
+        half = solve_triangular(heads.factor, design.mT, upper=False)
+        return offset + (design @ heads.mean.unsqueeze(-1)).squeeze(-1), half.square().sum(-2)
 
     def _pose(
         self, weights: Weights, batch: Batch, features: Tensor, anchor: Tensor | None = None
     ) -> tuple[Regression, Tensor, Tensor]:
         """The regression, the constant that its evidence lacks, and the anchor."""
-        likelihood = LIKELIHOODS[self.architecture.likelihood]
-        offset, design = _whiten(weights, features)
+        likelihood, (offset, design) = self.likelihood, _whiten(weights, features)
 
         def posed(anchor: Tensor | None) -> tuple[Regression, Tensor]:
             full = (
@@ -121,8 +195,8 @@ class HeadInference:
 
         @torch.no_grad()
         def head_at(anchor: Tensor | None) -> Tensor:
-            steps = 1 if likelihood.quadratic else _ANCHOR_STEPS
-            mode, _ = laplace.find_mode(posed(anchor)[0], steps)
+            solver = replace(self, posterior="laplace").solver_on(offset.device)
+            mode = solver(posed(anchor)[0], _ANCHOR_STEPS).mean
             return mode[:, : design.shape[-1]].unflatten(0, offset.shape[:2]).to(offset.dtype)
 
         if self.architecture.sharing != "soft":

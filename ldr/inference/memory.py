@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ldr.inference.gradient import evidence_gradient
 from ldr.inference.heads import HeadInference
 from ldr.model.batch import Batch
 from ldr.model.prior import Prior
@@ -48,10 +49,8 @@ def information(
     for batch in batches:
         count += 1
         signs = torch.randn(len(batch.weight), generator=generator).sign().to(position.device)
-        with torch.enable_grad():
-            leaf = position.detach().requires_grad_()
-            evidence, _ = heads.evidence(prior.weights(leaf), batch)
-            (gradient,) = torch.autograd.grad((evidence * signs * batch.weight.sqrt()).sum(), leaf)
+        signed = batch._replace(weight=signs * batch.weight.sqrt())
+        gradient = evidence_gradient(prior, heads, position, signed).gradient
         total += gradient.square().nan_to_num(0, 0)
     return total / count
 

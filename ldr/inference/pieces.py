@@ -15,7 +15,6 @@ from torch import Tensor
 from ldr.inference.heads import Fit, HeadInference, Heads
 from ldr.model.architecture import Weights
 from ldr.model.batch import Batch
-from ldr.model.likelihoods import LIKELIHOODS
 
 _MOST_SWEEPS = 20
 _TOLERANCE = 0.01  # nats that a sweep moved the head; it leaves far less
@@ -39,7 +38,7 @@ def fit_in_pieces(
         earlier, (heads, gained, _) = heads, quick.fit(weights, piece(number), heads)
         sites.append(_natural(heads) - _natural(earlier))
         evidence = evidence + gained
-    if LIKELIHOODS[inference.architecture.likelihood].quadratic:  # each update was exact
+    if inference.likelihood.quadratic:  # each update was exact
         return Fit(heads, evidence, residual)
 
     for _ in range(_MOST_SWEEPS):
@@ -58,19 +57,20 @@ def fit_in_pieces(
 
 def _standard(like: Heads) -> Heads:
     identity = torch.diag_embed(torch.ones_like(like.mean))
-    return Heads(torch.zeros_like(like.mean), identity, like.anchor)
+    return Heads.of(torch.zeros_like(like.mean), identity, like.anchor)
 
 
 def _natural(heads: Heads) -> Tensor:
     """[H, H mean], which add when Gaussians are multiplied."""
-    precision = heads.factor @ heads.factor.mT
+    factor = heads.factor
+    precision = factor @ factor.mT
     return torch.cat([precision, precision @ heads.mean.unsqueeze(-1)], dim=-1)
 
 
 def _gaussian(natural: Tensor, anchor: Tensor) -> Heads:
     factor, info = torch.linalg.cholesky_ex(natural[..., :-1])
     mean = torch.cholesky_solve(natural[..., -1:], factor).squeeze(-1)
-    return Heads(mean.masked_fill(info.unsqueeze(-1) != 0, torch.nan), factor, anchor)
+    return Heads.of(mean.masked_fill(info.unsqueeze(-1) != 0, torch.nan), factor, anchor)
 
 
 def _squared_length(vector: Tensor, heads: Heads) -> Tensor:

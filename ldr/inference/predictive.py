@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ldr.inference.kernels import cpu
 from ldr.inference.quadrature import FINE, average, normal_points
 
 _TAIL = 0.05
@@ -24,13 +25,17 @@ class Mixture(NamedTuple):
     likelihood: str
     mean: Float[Tensor, "draws rows"]
     variance: Float[Tensor, "draws rows"]
+    compiled: bool = False
+    """Whether the CPU kernels integrate it."""
 
 
 def log_density(mixture: Mixture, labels: Float[Tensor, " rows"]) -> Float[Tensor, " rows"]:
     """log p(label), in log space throughout so that a confident mistake stays finite."""
-    likelihood, mean, variance = mixture
+    likelihood, mean, variance, compiled = mixture
     if likelihood == "gaussian":
         each = -0.5 * ((labels - mean).square() / variance + torch.log(2 * math.pi * variance))
+    elif compiled:
+        each = cpu.predictive.log_mean_sigmoid(mean * (2 * labels - 1), variance)
     else:
         z, weights = normal_points(mean * (2 * labels - 1), variance, FINE)
         each = torch.logsumexp(logsigmoid(z) + weights.log().view(-1, 1, 1), dim=0)
@@ -39,7 +44,10 @@ def log_density(mixture: Mixture, labels: Float[Tensor, " rows"]) -> Float[Tenso
 
 def moments(mixture: Mixture) -> tuple[Float[Tensor, " rows"], Float[Tensor, " rows"]]:
     """The mean and standard deviation of the probability, or of the label."""
-    likelihood, mean, variance = mixture
+    likelihood, mean, variance, compiled = mixture
+    if likelihood == "bernoulli" and compiled:
+        centre, std = cpu.predictive.sigmoid_moments(mean, variance)
+        return centre, std
     if likelihood == "bernoulli":
         z, weights = normal_points(mean, variance, FINE)
         probability = z.sigmoid_()
@@ -51,7 +59,11 @@ def moments(mixture: Mixture) -> tuple[Float[Tensor, " rows"], Float[Tensor, " r
 
 def interval(mixture: Mixture) -> tuple[Float[Tensor, " rows"], Float[Tensor, " rows"]]:
     """The central 90% interval of the probability, or of the label."""
-    lower, upper = _quantile(mixture, _TAIL), _quantile(mixture, 1 - _TAIL)
+    levels = _TAIL, 1 - _TAIL
+    if mixture.compiled:
+        lower, upper = cpu.predictive.quantiles(mixture.mean, mixture.variance, levels)
+    else:
+        lower, upper = (_quantile(mixture, level) for level in levels)
     if mixture.likelihood == "bernoulli":
         return lower.sigmoid(), upper.sigmoid()
     return lower, upper

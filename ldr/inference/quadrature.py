@@ -1,12 +1,16 @@
 """Gauss-Hermite quadrature for expectations under a normal distribution."""
 
+import math
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 FINE = 200
 """An order that integrates a sigmoid to 1e-5 under a standard deviation of up to 8."""
+LARGEST_VARIANCES = {16: 16 / 6, 32: 32 / 6, 64: 64 / 6, FINE: math.inf}
+"""For each order, the largest variance at which it is about as good as FINE."""
 
 
 def normal_points(mean: Tensor, variance: Tensor, order: int) -> tuple[Tensor, Tensor]:
@@ -14,7 +18,7 @@ def normal_points(mean: Tensor, variance: Tensor, order: int) -> tuple[Tensor, T
 
     The points lie along a new first axis, which vectorises better than a short last one.
     """
-    nodes, weights = _rule(order, mean.device, mean.dtype)
+    nodes, weights = _tensors(order, mean.device, mean.dtype)
     return torch.addcmul(mean, variance.sqrt(), nodes.view(-1, *[1] * mean.ndim)), weights
 
 
@@ -23,19 +27,20 @@ def average(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def sufficient_order(variance: Tensor) -> int:
-    """A cheaper order that is about as good as FINE for these variances. It synchronises."""
-    needed = 6 * float(variance.max())
-    return next((order for order in (16, 32, 64) if order >= needed), FINE)
+    """The cheapest order that serves these variances. It synchronises."""
+    largest = float(variance.max())
+    return next((order for order, most in LARGEST_VARIANCES.items() if largest <= most), FINE)
+
+
+def rule(order: int) -> np.ndarray:
+    """Rows of a node and its weight. Most nodes of a high order weigh nothing, and go."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    kept = weights > 1e-12 * weights.sum()
+    return np.column_stack([nodes[kept], weights[kept] / weights[kept].sum()])
 
 
 @cache
-def _rule(order: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Golub and Welsch's construction. Most nodes of a high order weigh nothing, and go."""
+def _tensors(order: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
-        jacobi = torch.diag(torch.arange(1, order, dtype=torch.float64).sqrt(), -1)
-        nodes, vectors = torch.linalg.eigh(jacobi)
-        weights = vectors[0].square()
-        kept = weights > 1e-12
-        return nodes[kept].to(device, dtype), (weights[kept] / weights[kept].sum()).to(
-            device, dtype
-        )
+        nodes, weights = torch.tensor(rule(order).T.copy(), device=device, dtype=dtype)
+        return nodes, weights

@@ -31,8 +31,6 @@ class Ranks(NamedTuple):
 
     def mean(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Of each tensor, in one message."""
-        if self.size == 1:
-            return tensors
         flat = self.sum_(torch.cat([x.flatten().to(tensors[0].dtype) for x in tensors])) / self.size
         parts = flat.split([x.numel() for x in tensors])
         return [part.view_as(x) for part, x in zip(parts, tensors, strict=True)]

@@ -14,7 +14,7 @@ from ldr.errors import LDRError
 
 _PREFIX = "ldr.module."
 _PROBE_ROWS = 3
-_CHUNK_NUMBERS = 1 << 18
+_CHUNK_NUMBERS, _GPU_FACTOR = 1 << 18, 16
 
 
 class Backbone(nn.Module):
@@ -58,7 +58,8 @@ class Backbone(nn.Module):
         """Outside training, a row's features do not depend on the rows beside it."""
         self._set_mode(training and len(inputs) > 1)  # BatchNorm refuses to train on one row
         rows = inputs.to(torch.long if self.integer else self._like.dtype).view(-1, *self.shape)
-        chunks = [rows] if training else rows.split(_CHUNK_NUMBERS // inputs.shape[1] + 1)
+        numbers = _CHUNK_NUMBERS * (1 if inputs.is_cpu else _GPU_FACTOR)
+        chunks = [rows] if training else rows.split(numbers // inputs.shape[1] + 1)
         features = [
             torch.cat([self._run(own, chunk) for chunk in chunks]) for own in self._copies(weights)
         ]

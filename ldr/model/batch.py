@@ -29,6 +29,9 @@ class Batch(NamedTuple):
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Through pinned memory, so that the host can assemble the next batch while a GPU works."""
+    if tensor.device == device:
+        return tensor
     if tensor.is_cpu and torch.device(device).type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        # Pinning keeps the strides, and an expanded tensor's cannot be written to.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

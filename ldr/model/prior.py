@@ -6,6 +6,7 @@ zero without the funnel that weights and their scale would form.
 """
 
 import math
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from ldr.model.architecture import Architecture, Weights
 COVARIANCES = ("diagonal", "full")
 HYPERPRIORS = ("weak", "flat")
 
-_NOISE_FLOOR = 1e-4
+NOISE_FLOOR = 1e-4
 # How far heads differ, as the s.d. of a logit: on the features, the direct inputs, the intercept.
 _GROUP_MEDIANS = (1.0, 0.5, 1.0)
 _LAYERS = ("ldr.weight1", "ldr.bias1", "ldr.weight2", "ldr.bias2")
@@ -58,8 +59,10 @@ class Prior(nn.Module):
     spread: Float[Tensor, " p"]
     centre: Float[Tensor, " p"]
     """A position stands for the values centre + spread * position."""
-    _columns: Tensor
-    _groups: Tensor
+    columns: Tensor
+    """The column behind each input."""
+    groups: Tensor
+    """The group of each weight in a head."""
     _unit: Tensor
     _typical_head: Tensor
     _identity: Tensor
@@ -90,6 +93,7 @@ class Prior(nn.Module):
         self.shapes = {name: block.shape for name, block in blocks.items()}
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self._sizes)
+        self.starts = dict(zip(blocks, accumulate(self._sizes, initial=0), strict=False))
 
         rows, others = torch.tril_indices(len(unit), len(unit), -1)
         tables = {
@@ -101,8 +105,8 @@ class Prior(nn.Module):
             "centre": torch.cat(
                 [(torch.ones(b.shape) * b.centre).ravel() for b in blocks.values()]
             ),
-            "_columns": torch.tensor(columns, dtype=torch.long),
-            "_groups": groups,
+            "columns": torch.tensor(columns, dtype=torch.long),
+            "groups": groups,
             "_unit": unit,
             "_typical_head": intercept * (groups == 2).float(),
             "_identity": torch.eye(len(unit)),
@@ -156,7 +160,7 @@ class Prior(nn.Module):
         network = self._backbone if self.architecture.backbone else self._network
         weights = network(z) | self._head(z, chains)
         if "noise" in z:
-            weights["noise"] = z["noise"].exp() + _NOISE_FLOOR
+            weights["noise"] = z["noise"].exp() + NOISE_FLOOR
         if "deviation" in z:
             weights["deviation"] = z["deviation"].exp()
         elif self.architecture.sharing == "soft":
@@ -184,7 +188,7 @@ class Prior(nn.Module):
     def _network(self, z: Weights) -> Weights:
         """w ~ N(0, s^2 / fan-in) in each layer, times each column's relevance in the first."""
         weight1, bias1, weight2, bias2 = _inverse_gamma_scale(z["ldr.scales"]).unbind(-2)
-        weight1 = weight1 * z["ldr.relevance"].exp().index_select(-1, self._columns)
+        weight1 = weight1 * z["ldr.relevance"].exp().index_select(-1, self.columns)
         scales = weight1.unsqueeze(-1), bias1, weight2.unsqueeze(-1), bias2
         return {name: z[name] * scale for name, scale in zip(_LAYERS, scales, strict=True)}
 
@@ -197,8 +201,8 @@ class Prior(nn.Module):
             coupling = z["head.coupling"] * z["head.coupling_scale"].exp()
             rows = rows.flatten(1).index_copy(1, self._below_diagonal, coupling).view_as(rows)
             rows = rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self._groups)).exp()
-        spread = z["head.mean_scales"].exp().index_select(1, self._groups)
+        scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self.groups)).exp()
+        spread = z["head.mean_scales"].exp().index_select(1, self.groups)
         mean = torch.addcmul(self._typical_head, z["head.mean"], spread)
         return {"head.mean": mean, "head.factor": scale.unsqueeze(-1) * rows}
 

@@ -82,7 +82,8 @@ class Network:
         )
         by_feature = torch.cat([part.flatten(3) for part in by_layer], -1).transpose(1, 2)
         jacobian = (heads[..., :-1] @ by_feature.flatten(2)).unflatten(2, (-1, self.b))
-        weight = sample.rows * Bernoulli().curvature((heads @ design.mT).sigmoid())
+        probability = (heads @ design.mT).sigmoid()
+        weight = sample.rows * probability * (1 - probability)
         weighted = weight.unsqueeze(2) * design.mT.unsqueeze(1)
         shared = (jacobian * weight.unsqueeze(-1)).flatten(1, 2).mT @ jacobian.flatten(1, 2)
         return Curvature(

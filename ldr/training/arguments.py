@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ldr.errors import LDRError, check_at_least, check_choice, check_seed
-from ldr.inference.heads import SOLVERS
+from ldr.inference.heads import POSTERIORS, SOLVERS
 from ldr.model.architecture import SHARINGS
 from ldr.model.built_in import BUILT_IN
 from ldr.model.prior import COVARIANCES, HYPERPRIORS
@@ -26,7 +26,8 @@ def check(settings: Mapping[str, Any]) -> None:
     choices = {
         "covariance": COVARIANCES,
         "hyperprior": HYPERPRIORS,
-        "posterior": tuple(SOLVERS),
+        "posterior": tuple(POSTERIORS),
+        "solver": SOLVERS,
         "hyperposterior": ("sampled", "point"),
         "sharing": SHARINGS,
     }

@@ -1,5 +1,6 @@
 """This process's place among those that a launcher started, and the Trainer's settings for it."""
 
+import atexit
 import os
 from typing import Any
 
@@ -43,8 +44,15 @@ class _Strategy(DDPStrategy):
             torch.distributed.init_process_group(
                 self._get_process_group_backend(),
                 address,
+                timeout=self._timeout,
                 world_size=self.world_size,
                 rank=self.global_rank,
                 device_id=self.root_device if self.root_device.type == "cuda" else None,
             )
+            atexit.register(_leave)  # as Lightning does for a group that it starts
         super().setup_distributed()
+
+
+def _leave() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

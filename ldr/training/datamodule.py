@@ -19,6 +19,7 @@ from ldr.data.roles import Roles
 from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.evaluation import few_shot
 from ldr.fitted.model import FittedModel, load
+from ldr.model.architecture import Architecture
 from ldr.progress import Progress
 from ldr.training import continuation, defaults, validation
 
@@ -46,7 +47,8 @@ class TaskDataModule(LightningDataModule):
             list of ids, or `unseen` for those that have no training rows.
         init: An earlier model or run folder to go on from. Its coding of the columns is kept,
             and `LDRModule` takes its sizes and weights.
-        batch_rows: Rows in a batch, padding included. By default it follows the data's size.
+        batch_rows: Rows in a batch, padding included. By default it follows the data's size
+            and, once fitting begins, the device.
         task_rows: The most rows of one task in a step: by default 4,096, or 4 of a class.
         monitor: The split that the validation loop scores.
         seed: Fixes the order of the batches, and which tasks are held out.
@@ -113,6 +115,7 @@ class TaskDataModule(LightningDataModule):
         if self.init is not None:
             continuation.warn_of_lost_heads(self.init, self.corpus)
         self.monitor, self.seed = monitor, seed
+        self._given_batch_rows = batch_rows
         self.batch_rows = batch_rows or defaults.batch_rows(self.corpus)
         self.task_rows = task_rows or defaults.task_rows(self.corpus)
         stream = EpisodeStream if self.corpus.schema.roles.layout == "classes" else BatchStream
@@ -143,6 +146,17 @@ class TaskDataModule(LightningDataModule):
         if isinstance(self.stream, EpisodeStream):
             return -math.log(self.stream.ways - 1)
         return self.corpus.base_logit
+
+    def size_batches(self, device_type: str, architecture: Architecture, ranks: int = 1) -> None:
+        """Takes the default `batch_rows` of a `cpu` or `cuda` device, unless one was given."""
+        if self._given_batch_rows:
+            return
+        rows = defaults.batch_rows(self.corpus)
+        if device_type == "cuda":
+            rows = defaults.gpu_batch_rows(self.corpus, architecture, ranks)
+        if rows != self.batch_rows:
+            self.batch_rows = rows
+            self.stream.resize(rows, self.task_rows)
 
     def holdout_curve(self, model: FittedModel, progress: Progress | None = None) -> pd.DataFrame:
         """The held-out tasks' `log_loss` after 0, 1, 2, 4, ... `examples`, with its `stderr`."""

@@ -19,6 +19,7 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
 _EPISODE_ROWS, _IMAGE_ROWS = 128, 256
 _CLASS_ROWS, _TASK_ROWS = 4, 4096
 _FEWEST_PASSES = 10
+_GPU_ROWS, _GPU_NUMBERS, _GPU_BACKBONE_FACTOR = 1 << 18, 1 << 28, 4
 
 
 def architecture(
@@ -91,6 +92,23 @@ def batch_rows(corpus: Corpus) -> int:
     return max(round(rows / corpus.train.overlap**0.5), _IMAGE_ROWS)
 
 
+def gpu_batch_rows(corpus: Corpus, architecture: Architecture, ranks: int) -> int:
+    """A GPU takes as long over a few thousand rows as over a hundred thousand.
+
+    So a batch has room for a rank's share of the table and its padding, as far as about a
+    gigabyte of activations allows.
+    """
+    small, backbone = batch_rows(corpus), architecture.backbone
+    # An episode's size is part of the model, and nothing says what memory a user's module needs.
+    if corpus.schema.roles.layout == "classes" or (backbone and backbone.kind == "custom"):
+        return small
+    if backbone:
+        return _GPU_BACKBONE_FACTOR * small
+    numbers = 2 * architecture.inputs + 4 * architecture.hidden + 8 * architecture.latent_size
+    most = min(_GPU_ROWS, _GPU_NUMBERS // numbers, 2 * len(corpus.train.labels) // ranks)
+    return max(most, small)
+
+
 def task_rows(corpus: Corpus) -> int:
     return _CLASS_ROWS if corpus.schema.roles.layout == "classes" else _TASK_ROWS
 
@@ -108,7 +126,11 @@ def steps(stream: BatchStream, architecture: Architecture, ranks: int = 1) -> in
     return max(usual, math.ceil(_FEWEST_PASSES * stream.per_pass / ranks))
 
 
-def threads(rows: int, architecture: Architecture) -> int | None:
-    """One for small steps, which more threads only slow down; otherwise torch's own choice."""
+def threads(rows: int, architecture: Architecture, solver: str) -> int | None:
+    """One for small steps in torch, which more threads only slow down; otherwise torch's choice.
+
+    The compiled kernels see for themselves whether a batch is worth sharing out.
+    """
+    compiled = solver != "torch" and architecture.sharing == "hard"
     small = rows * architecture.inputs * architecture.hidden < 5e6
-    return 1 if small and not architecture.backbone else None
+    return 1 if small and not compiled and not architecture.backbone else None

@@ -22,7 +22,7 @@ from ldr.data.reader import read_table
 from ldr.data.roles import Roles
 from ldr.errors import LDRError, check_at_least, listing
 from ldr.fitted.predictions import exactly_one
-from ldr.training import defaults, runner
+from ldr.training import accelerator, defaults, runner
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
@@ -30,11 +30,13 @@ from ldr.training.module import LDRModule
 _TASK, _LABEL = "(task)", "(label)"
 _MODULE_SETTINGS = (
     *("backbone", "hidden", "features", "direct_inputs", "covariance"),
-    *("posterior", "hyperposterior", "sharing"),
+    *("posterior", "hyperposterior", "sharing", "solver"),
 )
 
 
 class _Estimator(BaseEstimator):
+    solver = "auto"  # for an estimator that was pickled without one
+
     def __init__(
         self,
         task_column: str | int | None = None,
@@ -49,6 +51,7 @@ class _Estimator(BaseEstimator):
         sharing: str = "hard",
         max_steps: int | None = None,
         accelerator: str = "auto",
+        solver: str = "auto",
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.task_column = task_column
@@ -62,6 +65,7 @@ class _Estimator(BaseEstimator):
         self.sharing = sharing
         self.max_steps = max_steps
         self.accelerator = accelerator
+        self.solver = solver
         self.random_state = random_state
 
     def __sklearn_tags__(self) -> Tags:
@@ -106,7 +110,7 @@ class _Estimator(BaseEstimator):
 
     def _fit(self, frame: pd.DataFrame, **reading: Any) -> None:
         check_at_least("max_steps", self.max_steps, 1)
-        accelerator = runner.resolve_accelerator("accelerator", self.accelerator)
+        device = accelerator.resolve("accelerator", self.accelerator)
         state = self.random_state
         seed = int(
             state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
@@ -114,9 +118,10 @@ class _Estimator(BaseEstimator):
         module = LDRModule(seed=seed, **{name: getattr(self, name) for name in _MODULE_SETTINGS})
         data = TaskDataModule(frame, task=_TASK, label=_LABEL, split="", seed=seed, **reading)
         architecture = module.architecture_for(data)
+        data.size_batches(device, architecture)
         steps = int(self.max_steps or defaults.steps(data.stream, architecture))
-        threads = defaults.threads(data.batch_rows, architecture)
-        runner.fit(module, data, threads, accelerator=accelerator, max_steps=steps, logger=False)
+        threads = defaults.threads(data.batch_rows, architecture, self.solver)
+        runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
         self.model_ = module.fitted
 
 

@@ -1,7 +1,11 @@
 """What training needs to know about the devices that the Trainer has chosen."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from lightning import Trainer
@@ -9,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ldr.errors import LDRError, check_choice
 from ldr.inference.graphs import CudaRecorder, Graphs
+from ldr.inference.kernels.cuda.trial import TRIALS
 from ldr.inference.ranks import Ranks
 from ldr.model.architecture import Architecture
 
@@ -31,6 +36,23 @@ def check(trainer: Trainer) -> None:
     if strategy.root_device.type == "mps":
         raise LDRError("The heads need float64, which MPS lacks. Use accelerator='cpu'.")
     check_choice("precision", trainer.precision, PRECISIONS)
+
+
+def prepare(device: torch.device) -> None:
+    """Without the means to build Triton's launchers, torch's own Triton kernels must stay unused.
+
+    From 2.13 it sends some batched products to one, and has no fallback.
+    """
+    TRIALS.used.clear()
+    native = getattr(torch.backends, "python_native", None)
+    if device.type == "cuda" and native and not _can_build_launchers():
+        native.disable_operations("bmm")
+
+
+def _can_build_launchers() -> bool:
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return any(map(shutil.which, compilers)) and headers.exists()
 
 
 def ranks(trainer: Trainer) -> Ranks:

@@ -14,7 +14,7 @@ from torch import nn
 from ldr.errors import LDRError
 from ldr.fitted.final_pass import affordable_draws
 from ldr.fitted.format import from_plain, to_plain
-from ldr.fitted.model import FittedModel
+from ldr.fitted.model import FittedModel, with_solver
 from ldr.inference.dynamics import Schedule, initial_state
 from ldr.inference.heads import HeadInference
 from ldr.inference.step import Learner
@@ -24,8 +24,8 @@ from ldr.progress import Progress
 from ldr.training import arguments, continuation, feeding, hardware, structure
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.finish import finish
-from ldr.training.monitor import Monitor, is_logging_step
-from ldr.training.trajectory import Trajectory
+from ldr.training.monitor import Monitor, is_logging_step, publish
+from ldr.training.trajectory import StepCounter, Trajectory
 from ldr.training.validation import HeldOut
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class LDRModule(LightningModule):
         sharing: Of the LDR between tasks, `hard`, `soft` or `none`.
         deviation: sigma_Pi under soft sharing. By default it is learned.
         megabytes: The budget for the saved model.
+        solver: `auto` for the compiled kernels, or `torch` for the slower reference.
         cuda_graphs: Whether a GPU replays the tanh network's step as CUDA graphs.
         seed: Fixes the starting weights and the sampler's noise.
     """
@@ -77,6 +78,7 @@ class LDRModule(LightningModule):
         sharing: str = "hard",
         deviation: float | None = None,
         megabytes: float = 250.0,
+        solver: str = "auto",
         cuda_graphs: bool = True,
         seed: int = 0,
     ) -> None:
@@ -91,6 +93,7 @@ class LDRModule(LightningModule):
         """Told how far the final pass has come."""
         self.checkpoints_hold_model = True
         """Whether one from the end of training has the heads too, and so waits for them."""
+        self._sized_for = "cpu"
         self._structure: structure.Structure | None = None
         self._data: TaskDataModule | None = None
         self._learner: Learner | None = None
@@ -122,6 +125,8 @@ class LDRModule(LightningModule):
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
             self._use(feeding.for_fitting(self.trainer, self.hparams["seed"]))
+            self._size_batches(self._ranks.device.type)
+            hardware.prepare(self._ranks.device)
             return
         given = feeding.given_data(self.trainer, stage)
 
@@ -133,8 +138,14 @@ class LDRModule(LightningModule):
         feeding.feed(self.trainer, stage, given, lambda: model().schema)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """`step` moves the weights. This never gets a gradient; Lightning counts steps by it."""
-        return torch.optim.SGD([self.position], lr=0.0)
+        return StepCounter([self.position], {"lr": 0.0})
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if isinstance(batch, Batch) and batch.inputs.device == device:
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_train_start(self) -> None:
         steps, settings, data = self.trainer.estimated_stepping_batches, self.hparams, self._data
@@ -169,8 +180,9 @@ class LDRModule(LightningModule):
         self.position.data = trajectory.state.refuge
         self.optimizers().step()  # type: ignore[union-attr]
         self._monitor.add(diagnostics, len(batch.inputs) * self._ranks.size)
-        if is_logging_step(self.trainer) or trajectory.state.step == learner.schedule.steps:
-            self.log_dict(self._monitor.flush(trajectory.state), batch_size=1)
+        done = trajectory.state.step
+        if is_logging_step(self.trainer, done) or done == learner.schedule.steps:
+            publish(self.trainer, self._monitor.flush(trajectory.state))
 
     def on_train_end(self) -> None:
         self._graphs = None  # the final pass can use their memory
@@ -178,7 +190,10 @@ class LDRModule(LightningModule):
 
     def on_fit_end(self) -> None:
         """Resumed from its last step, a run never starts training, and so never ends it."""
-        self._finished()
+        if self._fitted is None:
+            home = self.device  # by now Lightning has moved it to the CPU
+            self.to(self._ranks.device)._finished()
+            self.to(home)
 
     def validation_step(self, batch: HeldOut | feeding.Rows) -> None:
         """While fitting this scores the current weights alone, and afterwards the whole model."""
@@ -205,6 +220,7 @@ class LDRModule(LightningModule):
         whole = self.checkpoints_hold_model and (ended or self._fitted)
         checkpoint["ldr"] = {
             "structure": self._structure,
+            "sized_for": self._sized_for,
             "trajectory": trajectory and trajectory.to_plain(),
             "model": to_plain(self._finished()) if whole else None,
         }
@@ -224,9 +240,10 @@ class LDRModule(LightningModule):
             backbone.restore(own, sizes["trained"])
         if backbone or self._structure is None:
             self._build(sizes, architecture)
+        self._size_batches(saved.get("sized_for", "cpu"))
         self._learner, self._trajectory = None, trajectory and Trajectory.from_plain(trajectory)
         module = backbone.module if backbone and backbone.kind == "custom" else None
-        self._fitted = model and FittedModel(**vars(from_plain(model, module)))
+        self._fitted = model and with_solver(from_plain(model, module), self.hparams["solver"])
 
     def _use(self, data: TaskDataModule) -> None:
         """Take the data's sizes, or check that they are those taken before."""
@@ -239,6 +256,12 @@ class LDRModule(LightningModule):
         self._check_structure(sizes)
         self._data, data.stream.ranks = data, self._ranks
 
+    def _size_batches(self, device_type: str) -> None:
+        """A run keeps the batches that it began with, wherever it is resumed."""
+        self._sized_for = device_type
+        if self._data is not None:
+            self._data.size_batches(device_type, self.prior.architecture, self._ranks.size)
+
     def _check_structure(self, sizes: structure.Structure) -> None:
         if sizes != self._structure:
             raise LDRError("This module or checkpoint was built for other data or sizes.")
@@ -248,7 +271,7 @@ class LDRModule(LightningModule):
         self._structure, settings = sizes, self.hparams
         self.backbone = architecture.backbone
         self.inference = HeadInference(
-            architecture, settings["posterior"], settings["solver_steps"]
+            architecture, settings["posterior"], settings["solver_steps"], settings["solver"]
         )
         self.prior = structure.prior(sizes, architecture, settings)
         generator = torch.Generator().manual_seed(settings["seed"])

@@ -15,9 +15,19 @@ from ldr.model.architecture import Architecture, Weights
 _PATIENCE = 20
 
 
-def is_logging_step(trainer: Trainer) -> bool:
+def is_logging_step(trainer: Trainer, step: int) -> bool:
     interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return trainer.global_step % (interval or 50) == 0
+    return step % (interval or 50) == 0
+
+
+def publish(trainer: Trainer, scalars: dict[str, float]) -> None:
+    """To callbacks and loggers, as `log_dict` would. That takes as long as ten small steps."""
+    tensors = {name: torch.tensor(value) for name, value in scalars.items()}
+    trainer.callback_metrics.update(tensors)
+    trainer.logged_metrics.update(tensors)
+    for logger in trainer.loggers if trainer.log_every_n_steps else ():  # type: ignore[attr-defined]
+        logger.log_metrics(scalars | {"epoch": trainer.current_epoch}, trainer.global_step - 1)
+        logger.save()
 
 
 class Monitor:
@@ -34,7 +44,7 @@ class Monitor:
     def flush(self, state: State) -> dict[str, float]:
         """Averages since the last call. Raises if the loss has stayed non-finite."""
         self._check_finite(state)
-        evidence, residual, failures = (torch.stack(x) for x in zip(*self._steps, strict=True))
+        evidence, residual, failures = (torch.cat(x) for x in zip(*self._steps, strict=True))
         values = {
             "train/evidence_per_row": evidence.nanmean() / self._rows - math.log(self._label_scale),
             "solver/residual": residual.nanmean(),

@@ -11,18 +11,10 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ldr.errors import LDRError, check_choice
 from ldr.launcher import Place
 from ldr.training import cluster, hardware
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
-
-
-def resolve_accelerator(setting: str, choice: str) -> str:
-    check_choice(setting, choice, ("auto", "cpu", "cuda", "gpu"))
-    if choice in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise LDRError(f"{setting}={choice}, but torch {torch.__version__} sees no GPU.")
-    return "cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def fit(

@@ -45,3 +45,13 @@ class Trajectory:
 
     def _noise_state(self) -> Tensor | None:
         return self._generator.get_state() if self._generator else self._noise
+
+
+class StepCounter(torch.optim.Optimizer):
+    """Lightning counts steps by an optimiser's, and the weights are moved by the `Trajectory`."""
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        if closure:
+            closure()
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch wraps it in its slow profiler

@@ -1,6 +1,7 @@
 """Static shapes and replay, on the CPU: a tape of operations stands in for a CUDA graph."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from ldr.data.batching import BatchStream
 from ldr.inference.graphs import Graphs, static
 from ldr.inference.step import log_posterior, step
 from tests.support import ragged, small_learner
+
+# A tape sees nothing of what the CPU kernels do, and they are never captured.
+small_learner = partial(small_learner, solver="torch")
 
 HEADS = pytest.mark.parametrize(
     "head", [("laplace", "bernoulli"), ("variational", "bernoulli"), ("laplace", "gaussian")]

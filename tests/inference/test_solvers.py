@@ -9,13 +9,23 @@ from scipy import optimize, special, stats
 from sklearn.linear_model import LogisticRegression
 
 from ldr.inference import laplace, variational
-from ldr.inference.heads import log_evidence
+from ldr.inference.heads import HeadInference, log_evidence
 from ldr.inference.precision import factorise
 from ldr.inference.predictive import Mixture, moments
-from ldr.inference.regression import pose
-from ldr.model.likelihoods import LIKELIHOODS
+from ldr.inference.regression import Regression, pose
+from ldr.model.architecture import Architecture
+from ldr.model.likelihoods import LIKELIHOODS, Targets
 
-SOLVERS = pytest.mark.parametrize("solver", [laplace.solve, variational.solve], ids=["la", "vi"])
+
+def compiled(posterior):
+    return HeadInference(Architecture(1, 0, 0, 1), posterior).solver_on(torch.device("cpu"))
+
+
+SOLVERS = pytest.mark.parametrize(
+    "solver",
+    [laplace.solve, variational.solve, compiled("laplace"), compiled("variational")],
+    ids=["la", "vi", "compiled la", "compiled vi"],
+)
 SHAPES = pytest.mark.parametrize("shape", [(7, 3), (3, 7)], ids=["primal", "dual"])
 
 
@@ -89,6 +99,18 @@ def test_gaussian_heads_equal_the_closed_form(solver, shape, noise):
 
 
 @SHAPES
+@SOLVERS
+def test_the_gradient_in_the_rows_weights_passes_gradcheck(solver, shape):
+    offset, design, labels = draw(*shape, scale=0.4)
+
+    def evidence(weight):
+        problem = Regression(LIKELIHOODS["bernoulli"], Targets(labels, weight), offset, design)
+        return log_evidence(problem, solver, 12)[0]
+
+    assert torch.autograd.gradcheck(evidence, (0.5 + torch.rand_like(offset)).requires_grad_())
+
+
+@SHAPES
 def test_gaussian_gradient_passes_gradcheck_in_the_noise_too(shape):
     offset, design, labels = draw(*shape)
     noise = torch.tensor([0.6], dtype=torch.float64)
@@ -111,7 +133,9 @@ def test_gaussian_gradient_passes_gradcheck_in_the_noise_too(shape):
 def test_an_intercept_with_labels_all_one(scale, rows, by_laplace, by_variational):
     """The evidence and P(next = 1). Undamped variational steps cycle on the last row."""
     ones = torch.ones(1, rows, dtype=torch.float64)
-    for solver, expected in ((laplace.solve, by_laplace), (variational.solve, by_variational)):
+    answers = {laplace.solve: by_laplace, variational.solve: by_variational}
+    answers |= {compiled("laplace"): by_laplace, compiled("variational"): by_variational}
+    for solver, expected in answers.items():
         evidence, solution = solve(solver, 0 * ones, scale * ones[..., None], ones)
         variance = scale**2 / (1 + scale**2 * solution.curvature.sum(-1, keepdim=True))
         probability, _ = moments(Mixture("bernoulli", scale * solution.mean, variance))
@@ -147,10 +171,11 @@ def test_the_default_three_steps_give_nearly_the_converged_gradient(solver):
     assert (quick - exact).norm() < 0.01 * exact.norm()
 
 
-def test_the_safeguard_rescues_a_start_from_which_plain_newton_cycles():
+@pytest.mark.parametrize("solver", [laplace.solve, compiled("laplace")], ids=["torch", "compiled"])
+def test_the_safeguard_rescues_a_start_from_which_plain_newton_cycles(solver):
     labels = torch.tensor([[1.0, 0.0] * 10], dtype=torch.float64)
     offset, design = torch.full_like(labels, 12.0), torch.full_like(labels, 8.0)[..., None]
-    _, solution = solve(laplace.solve, offset, design, labels)
+    _, solution = solve(solver, offset, design, labels)
     mode = optimize.brentq(lambda u: 160 * (0.5 - special.expit(12 + 8 * u)) - u, -5, 5)
     assert solution.mean.item() == pytest.approx(mode)
 

@@ -69,7 +69,7 @@ class Recorder(TorchDispatchMode):
 
 def recorded_steps(device, lengths, **settings):
     """An optimiser's step and a sampler's, after one that may fill caches."""
-    learner, state, tasks = small_learner(lengths, covariance="full", **settings)
+    learner, state, tasks = small_learner(lengths, covariance="full", solver="torch", **settings)
     learner.prior.to(device)
     state = State(0, *(x.to(device) for x in state[1:]))
     batch = tasks.batch(np.arange(len(lengths)))[0].to(device)
@@ -112,7 +112,7 @@ def test_the_heads_stay_in_float32_under_bf16(posterior):
 
 
 def test_only_the_ldr_multiplies_coarsely_forward_and_backward():
-    learner, state, tasks = small_learner([20] * 3, "variational")
+    learner, state, tasks = small_learner([20] * 3, "variational", solver="torch")
     batch, products = tasks.batch(np.arange(3))[0], []
 
     class Products(TorchDispatchMode):

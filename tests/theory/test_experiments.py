@@ -102,6 +102,6 @@ def test_counts_give_the_heads_that_training_gives_on_the_rows_themselves():
     batch = Batch(drawn.inputs[0], index, labels, ones, ones[:, 0], torch.arange(2))
     expected = inference.predict(weights, batch, inference.fit(weights, batch).heads)
     for ours, theirs in zip(
-        predict(drawn.network, drawn.weights, sample, known=True), expected[1:], strict=True
+        predict(drawn.network, drawn.weights, sample, known=True), expected[1:3], strict=True
     ):
         torch.testing.assert_close(ours[0].gather(1, index).flatten(), theirs[0], atol=1e-6, rtol=0)

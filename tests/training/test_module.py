@@ -127,4 +127,4 @@ def on_the_gpu(*_):
 def test_running_out_of_memory_names_the_setting_to_lower(place, failure, message, monkeypatch):
     monkeypatch.setattr(HeadInference, place, failure)
     with pytest.raises(ldr.LDRError, match=message):
-        fit(FRAME, steps=1)
+        fit(FRAME, steps=1, solver="torch")

@@ -1,0 +1,1 @@
+"""Compiled versions of the torch code beside them, which stays the reference."""

@@ -1,0 +1,192 @@
+"""The tanh network and its heads in one pass over a chunk, whose rows then stay in the cache.
+
+This serves the usual model, with `sharing=hard`. Any other runs its LDR in torch, and gives its
+regression to `solver.solve`.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldr.inference.kernels.cpu import network, posteriors, threads
+from ldr.inference.kernels.cpu import newton as at
+from ldr.inference.kernels.cpu.lanes import empty
+from ldr.inference.kernels.cpu.layout import Chunk, chunks, gather, scatter
+from ldr.inference.kernels.cpu.network import Activations, Parameters
+from ldr.inference.kernels.cpu.newton import Blocks
+from ldr.inference.kernels.cpu.prior import PriorMap
+from ldr.inference.kernels.cpu.solver import solve_blocks
+from ldr.inference.kernels.cpu.vector import LANES
+from ldr.model.architecture import Weights
+from ldr.model.batch import Batch
+from ldr.model.likelihoods import Likelihood
+from ldr.model.prior import Prior
+
+
+class _Network:
+    """Some copies of the shared weights, and the batch that they are to run on."""
+
+    def __init__(self, parameters: Parameters, diagonal: bool, batch: Batch) -> None:
+        self.parameters, self.diagonal = parameters, diagonal
+        self.inputs, self.index = batch.inputs.detach().numpy(), batch.index.numpy()
+
+    @classmethod
+    def of(cls, weights: Weights, batch: Batch) -> "_Network":
+        mean, factor = (
+            weights[name].detach().contiguous() for name in ("head.mean", "head.factor")
+        )
+        layers = [mean.new_zeros(len(mean), fan_in + 1, 0) for fan_in in (batch.inputs.shape[1], 0)]
+        if "ldr.weight1" in weights:  # a linear model may have none
+            pairs = ((weights[f"ldr.weight{i}"], weights[f"ldr.bias{i}"]) for i in (1, 2))
+            layers = [torch.cat([weight, bias.unsqueeze(1)], 1).detach() for weight, bias in pairs]
+        parameters = Parameters(*(x.numpy() for x in (*layers, mean, factor)))
+        return cls(parameters, not factor.tril(-1).any(), batch)
+
+    def chunks(self, copies: int) -> list[Chunk]:
+        (_, inputs, hidden), mean = self.parameters.layer1.shape, self.parameters.mean
+        row_bytes = (inputs + 2 * hidden + 3 * mean.shape[1]) * mean.itemsize
+        return chunks(copies, *self.index.shape, mean.shape[1], row_bytes)
+
+    def activations(self, chunk: Chunk, copies: int) -> Activations:
+        """The chunk's inputs, and room for the rest."""
+        rows, size, dtype = (
+            len(chunk.slots),
+            self.parameters.mean.shape[1],
+            self.parameters.mean.dtype,
+        )
+        places = self.index[chunk.tasks].take(chunk.slots)  # idle lanes repeat the last row
+        return Activations(
+            inputs=gather(self.inputs[None], places, dtype, spare=1)[0],
+            hidden=empty(copies, rows, self.parameters.layer2.shape[1], dtype=dtype),
+            features=empty(copies, rows, size, dtype=dtype),
+            offset=empty(copies, rows, dtype=dtype),
+            design=empty(copies, rows, size, dtype=dtype),
+        )
+
+    def forward(self, chunk: Chunk) -> tuple[Parameters, Activations]:
+        own = Parameters(*(part[chunk.copies] for part in self.parameters))
+        activations = self.activations(chunk, len(own.mean))
+        network.forward(own, self.diagonal, activations)
+        return own, activations
+
+
+class _Labels:
+    """A batch's targets [copies, tasks, m, 2 + extras], and its tasks' constants."""
+
+    def __init__(
+        self, likelihood: Likelihood, batch: Batch, noise: Tensor | None, copies: int
+    ) -> None:
+        noise = None if noise is None else noise.view(-1, 1, 1)
+        (value, weight, extras), constant = likelihood.targets(batch.labels, batch.mask, noise)
+        self.likelihood, self.constant = likelihood, constant.numpy().sum(-1)
+        self.targets = np.empty((copies, *batch.mask.shape, 2 + len(extras)), weight.numpy().dtype)
+        for i, part in enumerate((value, weight, *extras)):
+            self.targets[..., i] = part.numpy()
+
+    def solve(
+        self, posterior: str, chunk: Chunk, given: Activations, steps: int | None, primal: bool
+    ) -> Blocks:
+        own = self.targets[chunk.copies, chunk.tasks]
+        targets = gather(own.reshape(len(own), -1, own.shape[-1]), chunk.slots)
+        offset, design = (_as(x, targets.dtype) for x in (given.offset, given.design))
+        return solve_blocks(
+            posterior, self.likelihood, chunk, targets, offset, design, steps=steps, primal=primal
+        )
+
+
+@np.errstate(all="ignore")
+def gradient(
+    prior: Prior, position: Tensor, batch: Batch, posterior: str, likelihood: Likelihood, steps: int
+) -> tuple[Tensor, ...]:
+    """The fields of `inference.gradient.EvidenceGradient`."""
+    mapped, chains = PriorMap(prior, position.detach().numpy()), len(position)
+    noise = None if mapped.noise is None else torch.from_numpy(mapped.noise)
+    shared = _Network(mapped.parameters, mapped.diagonal, batch)
+    labels, weight = _Labels(likelihood, batch, noise, chains), batch.weight.numpy()
+    totals = np.empty((chains, len(weight), at.TOTALS), labels.targets.dtype)
+
+    def work(chunk: Chunk) -> tuple[Parameters, np.ndarray]:
+        own, activations = shared.forward(chunk)
+        solved = labels.solve(posterior, chunk, activations, steps, primal=False)
+        scatter(solved.totals, chunk.owners, totals[chunk.copies, chunk.tasks])
+        (copies, rows, size, _), dtype = activations.design.shape, own.mean.dtype
+        owners = chunk.owners.repeat(rows // len(chunk.owners), axis=0)
+        by_task = gather(weight[None, chunk.tasks, None], owners, dtype).reshape(rows, LANES)
+        upstream = (
+            _as(solved.by_row[:, at.OFFSET_GRADIENT], dtype).reshape(copies, rows, LANES),
+            _as(solved.gradient, dtype).reshape(copies, rows, size, LANES),
+            by_task,
+        )
+        part = Parameters(*(np.zeros(x.shape, dtype) for x in own))
+        scratch = empty(rows, own.layer2.shape[1], dtype=dtype)
+        network.backward(own, mapped.diagonal, activations, upstream, scratch, part)
+        if noise is None:
+            return part, np.zeros(copies)
+        by_log_weight = solved.by_row[:, at.WEIGHT_GRADIENT] * solved.targets[:, :, at.WEIGHT]
+        return part, (by_log_weight.reshape(copies, rows, LANES) * by_task).sum((1, 2))
+
+    summed = Parameters(*(np.zeros(x.shape, x.dtype) for x in mapped.parameters))
+    by_log_weight, jobs = np.zeros(chains), shared.chunks(chains)
+    for chunk, (part, more) in zip(jobs, threads.each(work, jobs), strict=True):
+        for whole, addition in zip(summed, part, strict=True):
+            whole[chunk.copies] += addition
+        by_log_weight[chunk.copies] += more
+
+    by_noise = np.zeros(chains)
+    if mapped.noise is not None:  # a row's weight is noise^-2, and its constant -log(noise)
+        by_noise = (-2 * by_log_weight - batch.mask.numpy().sum(1) @ weight) / mapped.noise
+    results = (
+        ((totals[..., at.EVIDENCE] + labels.constant) @ weight).astype(summed.mean.dtype),
+        mapped.backward(summed, by_noise),
+        totals[..., at.LAST_GAIN].sum(1) / np.count_nonzero(weight),
+        (~np.isfinite(totals[..., at.LOGDET])).sum(1, np.float32),
+    )
+    return tuple(map(torch.from_numpy, results))
+
+
+def fit(
+    weights: Weights, batch: Batch, posterior: str, likelihood: Likelihood
+) -> tuple[Tensor, ...]:
+    """Each head as `Heads.packed` has it; its evidence; and its residual."""
+    shared, (copies, size) = _Network.of(weights, batch), weights["head.mean"].shape
+    labels, tasks = _Labels(likelihood, batch, weights.get("noise"), copies), len(batch.mask)
+    numbers = size * (size + 3) // 2
+    packed, totals = np.empty((copies, tasks, numbers)), np.empty((copies, tasks, at.TOTALS))
+
+    def work(chunk: Chunk) -> None:
+        solved = labels.solve(posterior, chunk, shared.forward(chunk)[1], None, primal=True)
+        heads = empty(len(solved.design), numbers, dtype=solved.design.dtype)
+        posteriors.pack(solved, heads)
+        scatter(heads, chunk.owners, packed[chunk.copies, chunk.tasks])
+        scatter(solved.totals, chunk.owners, totals[chunk.copies, chunk.tasks])
+
+    list(threads.each(work, shared.chunks(copies)))
+    results = packed, totals[..., at.EVIDENCE] + labels.constant, totals[..., at.LAST_GAIN]
+    return tuple(map(torch.from_numpy, results))
+
+
+def logits(weights: Weights, batch: Batch, packed: Tensor) -> Tensor:
+    """[c, tasks, m, 2]: the mean and variance of each row's logit under these heads."""
+    shared, (copies, size) = _Network.of(weights, batch), weights["head.mean"].shape
+    by_task, dtype = packed.transpose(0, 1).flatten(1).numpy(), shared.parameters.mean.dtype
+    moments = np.empty((copies, *batch.mask.shape, 2), dtype)
+
+    def work(chunk: Chunk) -> None:
+        heads = gather(by_task[None, chunk.tasks], chunk.owners)
+        heads = heads.reshape(len(chunk.owners), copies, -1, LANES)
+        activations, scratch = shared.activations(chunk, 1), empty(size, size, dtype=dtype)
+        out = empty(copies, len(chunk.slots), 2, dtype=dtype)
+        posteriors.logits(shared.parameters, shared.diagonal, activations, heads, scratch, out)
+        scatter(out, chunk.slots, moments[:, chunk.tasks])
+
+    list(threads.each(work, shared.chunks(1)))
+    return torch.from_numpy(moments)
+
+
+def _as(source: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Vectors of that precision, one after another."""
+    if source.dtype == dtype and source.flags.c_contiguous:
+        return source
+    copy = empty(*source.shape[:-1], dtype=dtype)
+    copy[...] = source
+    return copy

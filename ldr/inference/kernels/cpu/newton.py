@@ -1,0 +1,120 @@
+"""What the Laplace and variational kernels share: their arrays, and the step of a head's mean."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ldr.inference.kernels.cpu import likelihoods as f
+from ldr.inference.kernels.cpu.algebra import combine_rows, dot, solve
+from ldr.inference.kernels.cpu.jit import helper
+from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, vectors, where, zero
+
+WEIGHT = 1
+"""A row's targets are its value, its weight, and any extras."""
+
+# The entries of `by_row`, `by_weight` and `totals`. Each solver has its own use for the SPARE.
+BY_ROW, BY_WEIGHT, TOTALS = 8, 3, 3
+CURVATURE, OFFSET_GRADIENT, WEIGHT_GRADIENT, LOGIT, VARIANCE, RESIDUAL, CHANGE, SPARE = range(
+    BY_ROW
+)
+RESULTS_BY_ROW = 3  # the first three
+MEAN, SLOPE, DIRECTION = range(BY_WEIGHT)
+EVIDENCE, LAST_GAIN, LOGDET = range(TOTALS)
+
+
+class Blocks(NamedTuple):
+    """A regression and its solution, as arrays of vectors whose first axis runs over blocks."""
+
+    targets: np.ndarray
+    """[blocks, m, 2 + extras]"""
+    offset: np.ndarray
+    """[blocks, m]"""
+    design: np.ndarray
+    """[blocks, m, n]"""
+    gradient: np.ndarray
+    """With respect to the design. Until the end, it is scratch."""
+    factor: np.ndarray
+    """[blocks, n, n]"""
+    by_row: np.ndarray
+    """[blocks, BY_ROW, m]"""
+    by_weight: np.ndarray
+    """[blocks, BY_WEIGHT, n]"""
+    totals: np.ndarray
+    """[blocks, TOTALS]"""
+    rises: np.ndarray
+    """[lengths]: the line search's scratch."""
+    spread: int
+
+
+@helper
+def newton_step(
+    likelihood: f.CompiledLikelihood, blocks: Blocks, block: int, lengths: np.ndarray, moving: Lanes
+) -> Lanes:
+    """Moves the mean and the logits in the lanes where `moving` is one, given the residuals.
+
+    Returns the slope along the direction, which is twice what a full step stood to gain.
+    """
+    design, factor = vectors(blocks.design)[block], vectors(blocks.factor)[block]
+    by_row, by_weight = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block]
+    z, change = by_row[LOGIT], by_row[CHANGE]
+    u, slope, direction = by_weight[MEAN], by_weight[SLOPE], by_weight[DIRECTION]
+
+    combine_rows(slope, by_row[RESIDUAL], design, blocks.spread)
+    for k in range(len(u)):
+        slope[k] -= u[k]
+    solve(direction, slope, factor)
+    for j in range(len(z)):
+        change[j] = dot(design[j], direction)
+
+    length = moving
+    if not f.is_quadratic(likelihood):
+        rises = vectors(blocks.rises)
+        _rises(likelihood, vectors(blocks.targets)[block], by_row, lengths, rises)
+        length *= _best_length(
+            rises, lengths, blocks.spread, dot(u, direction), dot(direction, direction)
+        )
+    for k in range(len(u)):
+        u[k] += length * direction[k]
+    for j in range(len(z)):
+        z[j] += length * change[j]
+    return dot(slope, direction)
+
+
+@helper
+def _rises(
+    likelihood: f.CompiledLikelihood,
+    targets: Vectors,
+    by_row: Vectors,
+    lengths: np.ndarray,
+    rises: Vectors,
+) -> None:
+    """The log likelihood's slope along the direction, at each trial length.
+
+    Its change from the start is taken in the precision of the `lengths`.
+    """
+    for i in range(len(lengths)):
+        rises[i] = 0.0
+    for j in range(len(targets)):
+        row, z, variance = targets[j], by_row[LOGIT, j], by_row[VARIANCE, j]
+        change = by_row[CHANGE, j]
+        start, way = converted(z, lengths), converted(change, lengths)
+        width = converted(variance, lengths)
+        here = f.residual(likelihood, f.plug_in(likelihood, start, width), row)
+        pull, gain = change * by_row[RESIDUAL, j], change * row[WEIGHT]
+        for i in range(len(lengths)):
+            point = f.plug_in(likelihood, start + lengths[i] * way, width)
+            rises[i] += gain * (f.residual(likelihood, point, row) - here) + pull
+
+
+@helper
+def _best_length(
+    rises: Vectors, lengths: np.ndarray, spread: int, pull: Lanes, stiffness: Lanes
+) -> Lanes:
+    """As `line_search.best_length`. The prior's slope at length a is -(pull + a stiffness)."""
+    best, near = zero(rises), across(rises[0], spread) - pull - lengths[0] * stiffness
+    for i in range(1, len(lengths)):
+        far = across(rises[i], spread) - pull - lengths[i] * stiffness
+        root = lengths[i - 1] + (lengths[i] - lengths[i - 1]) * near / abs(near - far)
+        root = min(min(root, lengths[i]), 2 * lengths[i - 1])
+        best, near = max(best, where(near > 0.0, root, 0.0)), far
+    return best

@@ -1,0 +1,136 @@
+"""`inference.variational` for blocks of heads. A block stays in the cache through all its steps."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from ldr.inference import quadrature
+from ldr.inference.kernels.cpu import likelihoods as f
+from ldr.inference.kernels.cpu import newton as at
+from ldr.inference.kernels.cpu.algebra import dot, factorise, half_solve, substitute_back
+from ldr.inference.kernels.cpu.jit import helper, kernel
+from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, vectors, where, zero
+from ldr.inference.kernels.cpu.newton import Blocks, newton_step
+from ldr.inference.line_search import LENGTHS
+from ldr.inference.variational import MOST_STEPS, TOLERANCE, TRAINING_ORDER
+
+_COARSE_STEPS = 3  # on the way to convergence, before the rule is refined
+
+
+def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
+    # Quadrature takes most of the time, and single precision rounds far below the rule's own error.
+    dtype = np.dtype(np.float32) if steps is None else blocks.design.dtype
+    lengths, limit = np.array(LENGTHS, dtype), steps or MOST_STEPS
+    _solve(likelihood, blocks, lengths, limit, steps is None, TOLERANCE, *_rules(dtype))
+
+
+@cache
+def _rules(dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Ever finer rules, each as rows of a node and a weight; and the variance that each serves."""
+    reaches = {TRAINING_ORDER: -math.inf} | quadrature.LARGEST_VARIANCES
+    rules = tuple(quadrature.rule(order).astype(dtype) for order in reaches)
+    return rules, np.array(list(reaches.values()))
+
+
+@helper
+def _average(
+    likelihood: f.CompiledLikelihood, targets: Vectors, by_row: Vectors, rule: np.ndarray
+) -> Lanes:
+    """Averages f, r and W over each row's logit, and returns the expected log likelihood."""
+    log_likelihood = zero(by_row)
+    for j in range(len(targets)):
+        row, mean = targets[j], converted(by_row[at.LOGIT, j], rule)
+        deviation = math.sqrt(converted(by_row[at.VARIANCE, j], rule))
+        fit = residual = curvature = converted(zero(by_row), rule)
+        for i in range(len(rule)):
+            point, weight = mean + rule[i, 0] * deviation, rule[i, 1]
+            fit += weight * f.log_prob(likelihood, point, row)
+            residual += weight * f.residual(likelihood, point, row)
+            curvature += weight * f.curvature(likelihood, point, row)
+        by_row[at.WEIGHT_GRADIENT, j] = converted(fit, by_row)
+        by_row[at.OFFSET_GRADIENT, j] = row[at.WEIGHT] * residual
+        by_row[at.SPARE, j] = row[at.WEIGHT] * curvature
+        log_likelihood += row[at.WEIGHT] * fit
+    return log_likelihood
+
+
+@helper
+def _average_residual(
+    likelihood: f.CompiledLikelihood, targets: Vectors, by_row: Vectors, rule: np.ndarray
+) -> None:
+    for j in range(len(targets)):
+        row, mean = targets[j], converted(by_row[at.LOGIT, j], rule)
+        deviation = math.sqrt(converted(by_row[at.VARIANCE, j], rule))
+        residual = converted(zero(by_row), rule)
+        for i in range(len(rule)):
+            residual += rule[i, 1] * f.residual(likelihood, mean + rule[i, 0] * deviation, row)
+        by_row[at.RESIDUAL, j] = row[at.WEIGHT] * residual
+
+
+@kernel
+def _solve(
+    likelihood: f.CompiledLikelihood,
+    blocks: Blocks,
+    lengths: np.ndarray,
+    most_steps: int,
+    converging: bool,
+    tolerance: float,
+    rules: tuple[np.ndarray, ...],
+    reaches: np.ndarray,
+) -> None:
+    spread = blocks.spread
+    for block in range(len(blocks.design)):
+        targets, design = vectors(blocks.targets)[block], vectors(blocks.design)[block]
+        gradient, factor = vectors(blocks.gradient)[block], vectors(blocks.factor)[block]
+        by_row, u = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block, at.MEAN]
+        variance, curvature = by_row[at.VARIANCE], by_row[at.CURVATURE]
+        best_curvature, gap = by_row[at.SPARE], by_row[at.CHANGE]
+        rows, size = design.shape
+        for k in range(size):
+            u[k] = 0.0
+        for j in range(rows):
+            by_row[at.LOGIT, j] = vectors(blocks.offset)[block, j]
+            variance[j], curvature[j] = dot(design[j], design[j]), zero(u)
+
+        level, one = 0, zero(u) + 1.0
+        rate, moving, elbo, logdet, gain = one, one, -math.inf * one, one, one
+        _average(likelihood, targets, by_row, rules[level])
+        for step in range(1, most_steps + 1):
+            for j in range(rows):
+                gap[j] = best_curvature[j] - curvature[j]
+                curvature[j] += rate * moving * gap[j]
+            logdet = factorise(factor, design, curvature, spread, gradient)
+            half_solve(gradient, variance, design, factor)
+            reshaping = widest = zero(u)
+            for j in range(rows):
+                reshaping += (gap[j] * variance[j]) * (gap[j] * variance[j])
+                widest = max(widest, where(targets[j, at.WEIGHT] > 0.0, variance[j], 0.0))
+
+            _average_residual(likelihood, targets, by_row, rules[level])
+            slope = newton_step(likelihood, blocks, block, lengths, moving)
+            gain = 0.5 * slope + 0.25 * across(reshaping, spread)
+
+            # A finer rule is another objective, so the heads' earlier ELBOs no longer count.
+            coarser = level
+            while converging and step >= _COARSE_STEPS and any(widest > reaches[level]):
+                level += 1
+            by_rows = _average(likelihood, targets, by_row, rules[level])
+            by_rows += 0.5 * dot(curvature, variance)
+            before, elbo = elbo, across(by_rows, spread) - 0.5 * (dot(u, u) + logdet)
+            if level > coarser:
+                moving = one
+                continue
+            rate = where(elbo < before - tolerance / 10, 0.5 * rate, rate)
+            if level:
+                moving = where(gain * rate > tolerance, moving, 0.0)
+                if not any(moving > 0.0):
+                    break
+
+        substitute_back(gradient, factor)
+        for j in range(rows):
+            residual, bend = by_row[at.OFFSET_GRADIENT, j], best_curvature[j]
+            for k in range(size):
+                gradient[j, k] = residual * u[k] - bend * gradient[j, k]
+        totals = vectors(blocks.totals)[block]
+        totals[at.EVIDENCE], totals[at.LAST_GAIN], totals[at.LOGDET] = elbo, gain, logdet
