@@ -1,7 +1,8 @@
 """Measure the figures of docs/performance.md, and print them as a Markdown table.
 
-Run it on an idle machine. `startup`, `million` and `beyond_memory` run the `ldr` command, and so
-need Hydra; `race` needs Pyro and the table teacher.csv. The others need neither, nor any data.
+Run it on an idle machine. `startup`, `compiling`, `million` and `beyond_memory` run the `ldr`
+command, and so need Hydra. `race`, `peers` and `versus` need tables, and the first two their peers.
+The others need neither Hydra nor any data.
 """
 
 import argparse
@@ -17,22 +18,31 @@ import torch
 
 # Each benchmark is a function in a module of scripts/speed.
 HOMES = {
+    "kernel": "steps",
     "overhead": "steps",
+    "default_fit": "steps",
     "long_tasks": "steps",
     "capture": "steps",
     "throughput": "steps",
     "new_heads": "new_heads",
     "race": "race",
+    "peers": "tables",
+    "versus": "tables",
     "reading": "reading",
     "growth": "scale",
     "skew": "scale",
     "million": "scale",
     "beyond_memory": "scale",
     "startup": "startup",
+    "compiling": "startup",
 }
+NEEDS = {"race": ["teacher"], "peers": ["tables"], "versus": ["tables", "checkout"]}
 USUAL = {
-    "cpu": ["overhead", "long_tasks", "new_heads", "reading", "growth", "skew", "startup"],
-    "cuda": ["overhead", "capture", "throughput", "new_heads"],
+    "cpu": [
+        *("kernel", "overhead", "default_fit", "long_tasks", "new_heads"),
+        *("reading", "growth", "skew", "startup", "compiling"),
+    ],
+    "cuda": ["kernel", "overhead", "default_fit", "capture", "throughput", "new_heads"],
 }
 
 
@@ -42,12 +52,17 @@ def main() -> None:
     parser.add_argument("--device", choices=USUAL, default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--teacher", type=Path, help="teacher.csv, for `race`")
+    parser.add_argument("--tables", type=Path, help="a folder of tables, for `peers` and `versus`")
+    parser.add_argument("--checkout", type=Path, help="another checkout of ldr, for `versus`")
     arguments = parser.parse_args()
     device, names = arguments.device, arguments.names or USUAL[arguments.device]
     if unknown := set(names) - set(HOMES):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    if "race" in names and not arguments.teacher:
-        parser.error("race needs --teacher")
+    for name in names:
+        if missing := [need for need in NEEDS.get(name, ()) if not getattr(arguments, need)]:
+            parser.error(f"{name} needs --{missing[0]}")
+    if {"peers", "versus"} & set(names) and device != "cpu":
+        parser.error("peers and versus run on the CPU")
     if {"capture", "throughput"} & set(names) and device != "cuda":
         parser.error("capture and throughput need --device cuda")
     if device == "cuda" and not torch.cuda.is_available():
@@ -57,10 +72,12 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     card = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
     print(f"{card}, {arguments.threads} of {os.cpu_count()} threads, torch {torch.__version__}\n")
-    print("| what | ldr | beside | result | target |\n" + "| --- " * 5 + "|")
+    print("| what | ldr | beside | result |\n" + "| --- " * 4 + "|")
     for name in names:
         benchmark = getattr(import_module(f"speed.{HOMES[name]}"), name)
-        for figure in benchmark(device, *([arguments.teacher] if name == "race" else [])):
+        for figure in benchmark(
+            device, *(getattr(arguments, need) for need in NEEDS.get(name, ()))
+        ):
             print(f"| {' | '.join(figure)} |", flush=True)
 
 

@@ -1,4 +1,7 @@
-"""Run the CUDA tests, then the CUDA benchmarks. Needs pytest, but neither Hydra nor any data."""
+"""Run the CUDA tests, then the CUDA benchmarks. Needs pytest, but neither Hydra nor any data.
+
+Both cover the Triton kernel alone, the default model's step, and a whole default fit.
+"""
 
 import subprocess
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-_MINUTES = 8
+_MINUTES = 9
 _STAGES = {
     "tests": ["-m", "pytest", "--quiet", "tests/test_cuda.py"],
     "benchmarks": ["scripts/benchmark_speed.py", "--device", "cuda"],

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -35,15 +34,18 @@ POSTERIORS: dict[str, Solver] = {
 
 _ANCHOR_STEPS = 2
 _LARGEST_FUSED_HEAD, _MOST_FUSED_OVERLAP = 128, 3
+_CHEAP_NETWORK = 4096  # weights, which cost the kernels less than a row of a head costs torch
 
 
-class Heads(NamedTuple):
-    """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I."""
-
+class _Packed(NamedTuple):
     packed: Float[Tensor, "c tasks numbers"]
     """The mean, then the factor's lower triangle, row by row."""
     anchor: Float[Tensor, "c tasks k"]
     """Under soft sharing, the whitened head at which the LDR is linearised. Otherwise empty."""
+
+
+class Heads(_Packed):
+    """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I."""
 
     @classmethod
     def of(cls, mean: Tensor, factor: Tensor, anchor: Tensor) -> "Heads":
@@ -59,7 +61,7 @@ class Heads(NamedTuple):
     def mean(self) -> Float[Tensor, "c tasks n"]:
         return self.packed[..., : self.size].double()
 
-    @property
+    @cached_property
     def factor(self) -> Float[Tensor, "c tasks n n"]:
         size, triangle = self.size, self.packed[..., self.size :].double()
         factor = triangle.new_zeros(*triangle.shape[:-1], size, size)
@@ -114,13 +116,13 @@ class HeadInference:
         return self.solver == "auto" and usual and shape.head_size <= _LARGEST_FUSED_HEAD
 
     def fuses(self, batch: Batch) -> bool:
-        """Whether they do on this batch. They would repeat it on each row that tasks share."""
-        return (
-            self.fusible
-            and batch.inputs.is_cpu
-            and not torch.is_autocast_enabled("cpu")
-            and int(np.count_nonzero(batch.mask.numpy())) <= _MOST_FUSED_OVERLAP * len(batch.inputs)
-        )
+        """Whether they do on this batch. They repeat it for each task that shares a row."""
+        if not (self.fusible and batch.inputs.is_cpu) or torch.is_autocast_enabled("cpu"):
+            return False
+        shape = self.architecture
+        if (shape.inputs + shape.features) * shape.hidden <= _CHEAP_NETWORK:
+            return True
+        return int(batch.mask.count_nonzero()) <= _MOST_FUSED_OVERLAP * len(batch.inputs)
 
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO, differentiable in the weights."""
@@ -152,9 +154,8 @@ class HeadInference:
             for x in (solution.mean, factor, evidence, solution.residual)
         )
         if start is not None:
-            earlier = start.factor
-            step = solve_triangular(earlier.mT, mean.unsqueeze(-1), upper=True)
-            mean, factor = start.mean + step.squeeze(-1), earlier @ factor
+            step = solve_triangular(start.factor.mT, mean.unsqueeze(-1), upper=True)
+            mean, factor = start.mean + step.squeeze(-1), start.factor @ factor
         return Fit(Heads.of(mean, factor, anchor), evidence + constant, residual)
 
     @torch.no_grad()

@@ -62,8 +62,7 @@ def _standard(like: Heads) -> Heads:
 
 def _natural(heads: Heads) -> Tensor:
     """[H, H mean], which add when Gaussians are multiplied."""
-    factor = heads.factor
-    precision = factor @ factor.mT
+    precision = heads.factor @ heads.factor.mT
     return torch.cat([precision, precision @ heads.mean.unsqueeze(-1)], dim=-1)
 
 

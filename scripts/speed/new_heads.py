@@ -36,7 +36,9 @@ def new_heads(device: str) -> Iterator[Figure]:
     weights = {name: weight.to(device) for name, weight in weights.items()}
     bare, posteriors = Architecture(_FEATURES, 0, 0, _FEATURES), ("laplace", "variational")
     works = [partial(solve, HeadInference(bare, name), weights, tasks) for name in posteriors]
+    for work in works:  # which loads the kernels
+        work()
     share, *ours = in_turn(_ROUNDS, *(partial(seconds, work) for work in (loop, *works)))
     for name, time in zip(posteriors, ours, strict=True):
         beside, ratio = f"{_ROUNDS * share:.3g} s in scikit-learn", _ROUNDS * share / time
-        yield Figure(f"10,000 {name} heads", f"{time:.3g} s", beside, f"{ratio:.0f}x faster", "50x")
+        yield Figure(f"10,000 {name} heads", f"{time:.3g} s", beside, f"{ratio:.0f}x faster")

@@ -20,7 +20,7 @@ from speed.timing import Figure, now, seconds
 _TARGET = 0.465
 _HIDDEN, _FEATURES = 32, 8
 _LENGTHS = (100, 140, 200, 280, 400, 560, 800, 1300)
-_CHECK_EVERY, _MOST_STEPS = 50, 1000
+_CHECK_EVERY, _SCHEDULES = 50, (1000, 4000)
 _RATES = (0.02, 0.05, 0.1)
 
 
@@ -54,7 +54,9 @@ def _model(x: torch.Tensor, y: torch.Tensor) -> None:
     pyro.sample("y", dist.Bernoulli(logits=_logits(x)).to_event(2), obs=y)
 
 
-def _pyro(table: pd.DataFrame, seed: int, rate: float, spread: bool) -> tuple[float, float]:
+def _pyro(
+    table: pd.DataFrame, seed: int, rate: float, spread: bool, steps: int
+) -> tuple[float, float]:
     """Its best loss, down to the target, and the steps' time. `spread` makes the LDR random."""
 
     def grid(split: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -75,10 +77,12 @@ def _pyro(table: pd.DataFrame, seed: int, rate: float, spread: bool) -> tuple[fl
     for names, scale in ((["heads"], 0.5), ([name for name in varied if name != "heads"], 0.01)):
         part = pyro.poutine.block(_model, expose=names)
         guide.extend([AutoNormal(part, init_loc_fn=start, init_scale=scale)] if names else [])
-    optimiser = pyro.optim.ClippedAdam({"lr": rate, "lrd": 0.997, "clip_norm": math.inf})
+    optimiser = pyro.optim.ClippedAdam(
+        {"lr": rate, "lrd": 0.05 ** (1 / steps), "clip_norm": math.inf}
+    )
     svi, elapsed = SVI(_model, guide, optimiser, Trace_ELBO()), 0.0
     best = (math.inf, math.inf)
-    for _ in range(_MOST_STEPS // _CHECK_EVERY):
+    for _ in range(steps // _CHECK_EVERY):
         elapsed += _CHECK_EVERY * seconds(lambda: svi.step(*train), _CHECK_EVERY)
         with torch.no_grad():
             draws = [pyro.poutine.condition(_logits, guide(*train))(x) for _ in range(24)]
@@ -93,10 +97,14 @@ def race(device: str, path: Path) -> Iterator[Figure]:
     """Medians of three seeds. Pyro gets whichever of its settings does best on the test rows."""
     table = pd.read_csv(path)
     pyro.enable_validation(False)
-    tried = {each: _pyro(table, 0, *each) for each in itertools.product(_RATES, (True, False))}
+    tried = {
+        each: _pyro(table, 0, *each)
+        for each in itertools.product(_RATES, (True, False), _SCHEDULES)
+    }
     best = min(tried, key=tried.__getitem__)
     loss, theirs = sorted([tried[best], *(_pyro(table, seed, *best) for seed in (1, 2))])[1]
+    _ldr_seconds(table, device, 0)  # which loads the kernels
     ours = np.median([_ldr_seconds(table, device, seed) for seed in range(3)])
     result = f"{theirs / ours:.1f}x sooner" if loss <= _TARGET else "Pyro does not get there"
     beside = f"{theirs:.3g} s to {loss:.3f} in Pyro"
-    yield Figure(f"to a test log loss of {_TARGET}", f"{ours:.3g} s", beside, result, "5x")
+    yield Figure(f"to a test log loss of {_TARGET}", f"{ours:.3g} s", beside, result)

@@ -27,4 +27,4 @@ def reading(device: str) -> Iterator[Figure]:
             small, large = in_turn(3, *(partial(_read_seconds, path) for path in paths))
         fewer, more = (f"{rows:,} rows of {width:,} features" for rows, width in pair)
         beside, result = f"{small:.3g} s for {fewer}", f"{large / small:.1f}x"
-        yield Figure(f"reading {more}", f"{large:.3g} s", beside, result, "linear")
+        yield Figure(f"reading {more}", f"{large:.3g} s", beside, result)

@@ -55,11 +55,11 @@ def _measure(size: str, device: str) -> dict[str, float]:
     return {"an epoch": epoch, "the final pass": heads, "memory": peak() - before}
 
 
-def _compared(size: str, other: str, device: str, target: str, beside: dict) -> Iterator[Figure]:
+def _compared(size: str, other: str, device: str, beside: dict) -> Iterator[Figure]:
     for name, value in _in_a_process(size, device).items():
         unit, result = "MB" if name == "memory" else "s", f"{value / beside[name]:.2f}x"
         ours, theirs = f"{value:.3g} {unit}", f"{beside[name]:.3g} {unit}, {other}"
-        yield Figure(f"{name}, {size}", ours, theirs, result, target)
+        yield Figure(f"{name}, {size}", ours, theirs, result)
 
 
 def _in_a_process(size: str, device: str) -> dict[str, float]:
@@ -69,11 +69,11 @@ def _in_a_process(size: str, device: str) -> dict[str, float]:
 def growth(device: str) -> Iterator[Figure]:
     base = _in_a_process("base", device)
     for size in ("10x the tasks", "10x the rows"):
-        yield from _compared(size, "10,000 tasks of 16 rows", device, "at most 12x", base)
+        yield from _compared(size, "10,000 tasks of 16 rows", device, base)
 
 
 def skew(device: str) -> Iterator[Figure]:
-    yield from _compared("skewed", "even", device, "at most 2x", _in_a_process("even", device))
+    yield from _compared("skewed", "even", device, _in_a_process("even", device))
 
 
 def million(device: str) -> Iterator[Figure]:
@@ -88,9 +88,9 @@ def million(device: str) -> Iterator[Figure]:
         for name, words in commands.items():
             cost, _ = process("-m", "ldr", *words, f"data.path={path}")
             what, took = f"a million tasks: {name}", f"{cost.seconds:.0f} s"
-            yield Figure(what, took, "", f"{cost.gigabytes:.2f} GB", "under 6 GB")
+            yield Figure(what, took, "", f"{cost.gigabytes:.2f} GB")
         size = sum(file.stat().st_size for file in (run / "model").iterdir())
-        yield Figure("a million tasks: the model on disk", "", "", f"{size / 1e9:.2f} GB", "")
+        yield Figure("a million tasks: the model on disk", "", "", f"{size / 1e9:.2f} GB")
 
 
 def beyond_memory(device: str) -> Iterator[Figure]:
@@ -114,7 +114,7 @@ def beyond_memory(device: str) -> Iterator[Figure]:
         f"100 steps on a {wide.nbytes / 1e9:.1f} GB array",
         f"a limit of {limit / 1e9} GB",
     )
-    yield Figure(what, f"{cost.seconds:.0f} s", beside, "trains", "trains")
+    yield Figure(what, f"{cost.seconds:.0f} s", beside, "trains")
 
 
 if __name__ == "__main__":

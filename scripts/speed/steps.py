@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from torch import nn
 
 from ldr import LDRModule, TaskDataModule
 from ldr.data.teacher import Teacher
-from ldr.training import runner
+from ldr.inference.heads import POSTERIORS, HeadInference
+from ldr.inference.regression import pose
+from ldr.model.architecture import Architecture
+from ldr.training import defaults, runner
 from speed.timing import Figure, in_turn, now, seconds, tasks
 
 TASKS, ROWS, INPUTS = 256, 32, 64
 BAXTER = {"hidden": 128, "features": 16, "direct_inputs": 0}
+_SIZES = INPUTS, BAXTER["hidden"], BAXTER["features"]
 _WARM_UP, _TIMED, _ROUNDS = 40, 100, 5
 
 
@@ -45,13 +50,15 @@ def step_seconds(
     raise AssertionError("the stopwatch did not stop the fit")
 
 
-def bare_seconds(device: str) -> float:
+def bare_seconds(
+    device: str, rows: int = TASKS * ROWS, sizes: tuple[int, int, int] = _SIZES
+) -> float:
     """The network alone, on one batch that is already in place."""
-    hidden, features = BAXTER["hidden"], BAXTER["features"]
-    layers = nn.Linear(INPUTS, hidden), nn.Tanh(), nn.Linear(hidden, features), nn.Tanh()
+    width, hidden, features = sizes
+    layers = nn.Linear(width, hidden), nn.Tanh(), nn.Linear(hidden, features), nn.Tanh()
     network = nn.Sequential(*layers).to(device)
     optimiser = torch.optim.Adam(network.parameters(), 1e-4)
-    inputs = torch.randn(TASKS * ROWS, INPUTS, device=device)
+    inputs = torch.randn(rows, width, device=device)
 
     def step() -> None:
         optimiser.zero_grad()
@@ -68,14 +75,56 @@ def _ms(time: float) -> str:
 
 def overhead(device: str) -> Iterator[Figure]:
     data = TaskDataModule(tasks([ROWS] * 16 * TASKS, INPUTS), batch_rows=TASKS * ROWS)
-    targets = {"laplace": "1.6x", "variational": "2.2x"}
-    timers = [partial(step_seconds, data, device, posterior=name, **BAXTER) for name in targets]
+    models = {
+        "a Laplace step": BAXTER | {"posterior": "laplace"},
+        "a variational step": BAXTER,
+        "a variational step, solver=torch": BAXTER | {"solver": "torch"},
+        "a variational step with 48 direct inputs": BAXTER | {"direct_inputs": 48},
+    }
+    timers = [partial(step_seconds, data, device, **model) for model in models.values()]
     bare, *ours = in_turn(_ROUNDS, partial(bare_seconds, device), *timers)
-    for (name, target), time in zip(targets.items(), ours, strict=True):
-        beside = f"{_ms(bare)}, the bare network"
-        yield Figure(
-            f"a {name} step", _ms(time), beside, f"{time / bare:.2f}x", f"at most {target}"
+    for what, time in zip(models, ours, strict=True):
+        yield Figure(what, _ms(time), f"{_ms(bare)}, the bare network", f"{time / bare:.2f}x")
+
+
+def kernel(device: str) -> Iterator[Figure]:
+    """The head solver alone: three steps on heads of 17 weights."""
+    heads = TASKS * (1 if device == "cpu" else 256)
+    design = torch.randn(1, heads, ROWS, 17, device=device) / 4
+    labels = torch.rand(heads, ROWS, device=device).round()
+    for name, reference in ((name, POSTERIORS[name]) for name in ("laplace", "variational")):
+        inference = HeadInference(Architecture(16, 0, 0, 16), name)
+        problem, _ = pose(
+            inference.likelihood, 0 * labels[None], design, labels, torch.ones_like(labels)
         )
+        works = [
+            partial(each, problem, 3) for each in (inference.solver_on(design.device), reference)
+        ]
+        ours, theirs = in_turn(_ROUNDS, *(partial(seconds, work, 5) for work in works))
+        beside, result = f"{_ms(theirs)} in torch", f"{theirs / ours:.1f}x as fast"
+        yield Figure(f"solving {heads:,} {name} heads", _ms(ours), beside, result)
+
+
+def default_fit(device: str) -> Iterator[Figure]:
+    """The demo's table, with every setting left to the data and the device."""
+    data = TaskDataModule(Teacher().sample(0)[0].query("split == 'train'"))
+    shape = LDRModule().architecture_for(data)
+    data.size_batches(device, shape)
+    steps, rows = defaults.steps(data.stream, shape), len(data.stream.batch(0).inputs)
+
+    def fit() -> None:
+        runner.fit(LDRModule(), data, None, accelerator=device, max_steps=steps, logger=False)
+
+    bare, step, whole = in_turn(
+        3,
+        partial(bare_seconds, device, rows, (shape.inputs, shape.hidden, shape.features)),
+        partial(step_seconds, data, device),
+        partial(seconds, fit),
+    )
+    beside = f"{_ms(bare)}, the bare network"
+    yield Figure(f"a default step on {rows:,} rows", _ms(step), beside, f"{step / bare:.2f}x")
+    beside, result = f"{steps * bare:.3g} s, the bare network", f"{whole / (steps * bare):.2f}x"
+    yield Figure(f"a default fit of {steps:,} steps", f"{whole:.3g} s", beside, result)
 
 
 def long_tasks(device: str) -> Iterator[Figure]:
@@ -84,7 +133,7 @@ def long_tasks(device: str) -> Iterator[Figure]:
     timers = [partial(step_seconds, data, device, hidden=32, features=8) for data in tables]
     long, short = in_turn(3, *timers)
     what, beside = "a step on 4 tasks of a million rows", f"{_ms(short)} with 10,000 rows"
-    yield Figure(what, _ms(long), beside, f"{long / short:.2f}x", "at most 2x")
+    yield Figure(what, _ms(long), beside, f"{long / short:.2f}x")
 
 
 def capture(device: str) -> Iterator[Figure]:
@@ -92,13 +141,14 @@ def capture(device: str) -> Iterator[Figure]:
     timers = [partial(step_seconds, data, device, cuda_graphs=on) for on in (True, False)]
     captured, eager = in_turn(3, *timers)
     what, beside = "a captured step of the default model", f"{_ms(eager)} eagerly"
-    yield Figure(what, _ms(captured), beside, f"{eager / captured:.1f}x faster", "3x")
+    yield Figure(what, _ms(captured), beside, f"{eager / captured:.1f}x faster")
 
 
 def throughput(device: str) -> Iterator[Figure]:
     rows = 1 << 21
     data = TaskDataModule(tasks([ROWS] * (2 * rows // ROWS), INPUTS), batch_rows=rows)
-    for precision in ("32-true", "bf16-mixed"):
-        time = step_seconds(data, device, precision, posterior="laplace", **BAXTER)
-        what, rate = f"a laplace step on {rows:,} rows, {precision}", rows / time / 1e6
-        yield Figure(what, _ms(time), "", f"{rate:.0f} million rows a second", "200 million")
+    bare = f"{_ms(bare_seconds(device, rows))}, the bare network"
+    for posterior, precision in product(("laplace", "variational"), ("32-true", "bf16-mixed")):
+        time = step_seconds(data, device, precision, posterior=posterior, **BAXTER)
+        what, rate = f"a {posterior} step on {rows:,} rows, {precision}", rows / time / 1e6
+        yield Figure(what, _ms(time), bare, f"{rate:.0f} million rows a second")

@@ -29,7 +29,6 @@ class Figure(NamedTuple):
     ours: str
     beside: str
     result: str
-    target: str
 
 
 class Cost(NamedTuple):
@@ -56,12 +55,19 @@ def in_turn(rounds: int, *timers: Callable[[], float]) -> list[float]:
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def process(*words: str, **options: Any) -> tuple[Cost, str]:
-    """The wall time and peak resident memory of `python WORDS`, and what it printed."""
-    paths = [str(ROOT), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+def process(
+    *words: str, root: Path = ROOT, variables: dict[str, str] | None = None, **options: Any
+) -> tuple[Cost, str]:
+    """The wall time and peak resident memory of `python WORDS`, and what it printed.
+
+    It imports `ldr` from the checkout at `root`.
+    """
+    paths = [str(root), str(ROOT / "scripts"), os.environ.get("PYTHONPATH", "")]
+    variables = (
+        os.environ | (variables or {}) | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    )
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    command = [sys.executable, "-c", _METER, sys.executable, *words]
+    command = [sys.executable, "-c", _METER, sys.executable, "-P", *words]
     printed = subprocess.check_output(command, text=True, env=variables, **options).splitlines()
     elapsed, peak = map(float, printed.pop().split())
     return Cost(elapsed, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)), "\n".join(

@@ -64,12 +64,17 @@ def _solve(
 
         half_solve(gradient, variance, design, factor)
         substitute_back(gradient, factor)
-        for j in range(rows):
-            tilt[j] *= -0.5 * variance[j]
-        combine_rows(shift, tilt, gradient, spread)
+        if quadratic:  # the curvature does not move with the mode
+            for k in range(size):
+                shift[k] = 0.0
+        else:
+            for j in range(rows):
+                tilt[j] *= -0.5 * variance[j]
+            combine_rows(shift, tilt, gradient, spread)
         log_likelihood = zero(z)
         for j in range(rows):
-            row, moved, bend = targets[j], dot(design[j], shift), curvature[j]
+            row, bend = targets[j], curvature[j]
+            moved = zero(z) if quadratic else dot(design[j], shift)
             fit, unit_residual = (
                 f.log_prob(likelihood, z[j], row),
                 f.residual(likelihood, z[j], row),

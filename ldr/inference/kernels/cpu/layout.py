@@ -15,8 +15,7 @@ from ldr.inference.kernels.cpu.jit import kernel
 from ldr.inference.kernels.cpu.lanes import empty
 from ldr.inference.kernels.cpu.vector import LANES
 
-_CHUNK_BYTES = 1 << 21
-_CACHED_BYTES = 1 << 19
+_CHUNK_BYTES = 3 << 20  # enough work to outweigh the Python around it
 _STRETCH = 128
 
 
@@ -39,7 +38,7 @@ def is_dual(rows: int, size: int) -> bool:
 
 @lru_cache(maxsize=64)
 def chunks(copies: int, tasks: int, rows: int, size: int, row_bytes: int) -> list[Chunk]:
-    """Divides the work into jobs that fit a core's cache. The threads have no say in that.
+    """Divides the work into jobs that stay in the cache. The threads have no say in that.
 
     Args:
         size: The weights in a head.
@@ -58,8 +57,10 @@ def chunks(copies: int, tasks: int, rows: int, size: int, row_bytes: int) -> lis
 
 def _best_spread(tasks: int, rows: int, size: int, row_bytes: int) -> int:
     def cycles(spread: int) -> float:
+        """Of one solver step: products and quadrature for each row, then a factorisation."""
         depth = math.ceil(rows / spread)
-        by_row = depth * (size**2 + 500) * (1.2 if depth * row_bytes * LANES > _CACHED_BYTES else 1)
+        cached = depth * row_bytes * LANES <= _CHUNK_BYTES
+        by_row = depth * (size**2 + 500) * (1 if cached else 1.5)
         return math.ceil(tasks * spread / LANES) * (by_row + size**3 / 6 + 10 * size**2)
 
     spreads = [1 << bit for bit in range(LANES.bit_length())]
