@@ -184,7 +184,7 @@ class Tasks:
 
 def _rows(values: Tensor, index: Tensor) -> Tensor:
     """values[index]. On a small batch NumPy takes a third of torch's time."""
-    if values.is_cpu:
+    if values.is_cpu and values.is_contiguous():  # or `take` would copy them all
         return torch.from_numpy(values.numpy().take(index.numpy(), axis=0))
     return values.index_select(0, index.flatten()).unflatten(0, index.shape)
 

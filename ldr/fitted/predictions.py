@@ -26,7 +26,7 @@ _BATCH_CELLS, _FUSED_CELLS = 1 << 15, 1 << 17
 _LONGEST_PIECE = 512
 _HEAD_NUMBERS = 1 << 24
 _TABLE_CELLS = 1 << 22
-_FEWEST_COMPILED_CELLS = 1 << 16
+_FEWEST_COMPILED_CELLS = 1 << 14
 
 
 def mean(mixture: Mixture, labels: Tensor) -> list[Tensor]:

@@ -32,10 +32,10 @@ def sufficient_order(variance: Tensor) -> int:
     return next((order for order, most in LARGEST_VARIANCES.items() if largest <= most), FINE)
 
 
-def rule(order: int) -> np.ndarray:
+def rule(order: int, lightest: float = 1e-12) -> np.ndarray:
     """Rows of a node and its weight. Most nodes of a high order weigh nothing, and go."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(order)
-    kept = weights > 1e-12 * weights.sum()
+    kept = weights > lightest * weights.sum()
     return np.column_stack([nodes[kept], weights[kept] / weights[kept].sum()])
 
 

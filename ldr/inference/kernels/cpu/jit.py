@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -44,10 +43,10 @@ class _Cache(FunctionCache):
         return *super()._index_key(signature, codegen), _SOURCES
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """A file that a crash cut short is as good as none."""
+        """A file that was cut short, or that names another release's classes, counts as none."""
         try:
             return super().load_overload(signature, context)
-        except (pickle.UnpicklingError, EOFError):
+        except Exception:  # unpickling can raise any kind
             with suppress(OSError):
                 self.flush()
             return None
@@ -57,7 +56,7 @@ class _Cache(FunctionCache):
         try:
             with FileLock(Path(self.cache_path, "kernels.lock")):
                 super().save_overload(signature, compiled)
-        except (OSError, pickle.UnpicklingError, EOFError):
+        except Exception:  # the cache only saves time, so its failure stops nothing
             _say(_UNCACHED)
 
 

@@ -27,7 +27,10 @@ unbox(_LikelihoodType)(lambda kind, value, call: NativeValue(call.context.get_du
 
 
 class CompiledLikelihood:
-    """The argument that selects a likelihood's version of a kernel."""
+    """The argument that selects a likelihood's version of a kernel.
+
+    The class's name and source identify it, so its formulas may depend on no attribute.
+    """
 
     def __init__(self, likelihood: Likelihood, extras: int) -> None:
         kind = type(likelihood)

@@ -29,7 +29,8 @@ def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -
 def _rules(dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Ever finer rules, each as rows of a node and a weight; and the variance that each serves."""
     reaches = {TRAINING_ORDER: -math.inf} | quadrature.LARGEST_VARIANCES
-    rules = tuple(quadrature.rule(order).astype(dtype) for order in reaches)
+    lightest = max(float(np.finfo(dtype).eps) / 100, 1e-12)
+    rules = tuple(quadrature.rule(order, lightest).astype(dtype) for order in reaches)
     return rules, np.array(list(reaches.values()))
 
 
@@ -68,6 +69,19 @@ def _average_residual(
         by_row[at.RESIDUAL, j] = row[at.WEIGHT] * residual
 
 
+@helper
+def _carry_residual(likelihood: f.CompiledLikelihood, targets: Vectors, by_row: Vectors) -> None:
+    """Near convergence, the last average serves in place of another fine quadrature.
+
+    The plug-in point carries it from the earlier variance, which RESIDUAL holds, to the new one.
+    """
+    for j in range(len(targets)):
+        row, z = targets[j], by_row[at.LOGIT, j]
+        then = f.residual(likelihood, f.plug_in(likelihood, z, by_row[at.RESIDUAL, j]), row)
+        now = f.residual(likelihood, f.plug_in(likelihood, z, by_row[at.VARIANCE, j]), row)
+        by_row[at.RESIDUAL, j] = by_row[at.OFFSET_GRADIENT, j] + row[at.WEIGHT] * (now - then)
+
+
 @kernel
 def _solve(
     likelihood: f.CompiledLikelihood,
@@ -85,7 +99,7 @@ def _solve(
         gradient, factor = vectors(blocks.gradient)[block], vectors(blocks.factor)[block]
         by_row, u = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block, at.MEAN]
         variance, curvature = by_row[at.VARIANCE], by_row[at.CURVATURE]
-        best_curvature, gap = by_row[at.SPARE], by_row[at.CHANGE]
+        best_curvature, gap, earlier = by_row[at.SPARE], by_row[at.CHANGE], by_row[at.RESIDUAL]
         rows, size = design.shape
         for k in range(size):
             u[k] = 0.0
@@ -100,6 +114,7 @@ def _solve(
             for j in range(rows):
                 gap[j] = best_curvature[j] - curvature[j]
                 curvature[j] += rate * moving * gap[j]
+                earlier[j] = variance[j]
             logdet = factorise(factor, design, curvature, spread, gradient)
             half_solve(gradient, variance, design, factor)
             reshaping = widest = zero(u)
@@ -107,7 +122,10 @@ def _solve(
                 reshaping += (gap[j] * variance[j]) * (gap[j] * variance[j])
                 widest = max(widest, where(targets[j, at.WEIGHT] > 0.0, variance[j], 0.0))
 
-            _average_residual(likelihood, targets, by_row, rules[level])
+            if level:
+                _carry_residual(likelihood, targets, by_row)
+            else:
+                _average_residual(likelihood, targets, by_row, rules[level])
             slope = newton_step(likelihood, blocks, block, lengths, moving)
             gain = 0.5 * slope + 0.25 * across(reshaping, spread)
 

@@ -59,7 +59,9 @@ class Trials:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton, its compiler and the driver each have their own
-            cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            cause = (
+                str(error.__cause__ or error).strip().rpartition("\n")[2] or type(error).__name__
+            )
             return self._reject(f"could not be built ({cause})", broken=True)
         if wrong := _differences(found, expected):
             return self._reject(f"disagrees with torch in its {wrong[0]}", broken=True)
