@@ -14,8 +14,8 @@ from ldr.data.digits import digits
 from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
 from ldr.inference.heads import POSTERIORS, HeadInference
+from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
-from ldr.inference.kernels.cuda.trial import TRIALS
 from ldr.inference.step import log_posterior, step
 from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
 from tests.support import fit, log_loss, small_learner, table, trainer
@@ -66,11 +66,12 @@ def test_the_kernel_equals_the_reference(head, shape):
 def test_the_default_model_runs_the_kernel_in_its_graphs_and_learns_as_with_torch(numeric, caplog):
     frame, scores = table(400, 32, numeric), {}
     for choice in ("torch", "auto"):
+        USED.clear()
         module = ldr.LDRModule(solver=choice)
         fitter, data = trainer(300, **ONE_GPU), ldr.TaskDataModule(frame)
         fitter.fit(module, data)
         scores[choice] = fitter.test(module, data, verbose=False)[0]["test/log_loss"]
-    assert TRIALS.used == {"Triton"} and data.stream.per_pass == 1
+    assert sorted(USED) == ["the Triton kernel"] and data.stream.per_pass == 1
     assert "eagerly" not in caplog.text and "takes over" not in caplog.text
     assert scores["auto"] == pytest.approx(scores["torch"], abs=0.01)
 

@@ -13,6 +13,7 @@ from ldr.evaluation.scores import score
 from ldr.files import write_text
 from ldr.fitted.adaptation import MODES, adapt
 from ldr.fitted.format import write_model
+from ldr.inference import kernels
 
 _LISTED_TASKS = 10
 
@@ -23,6 +24,7 @@ def run(config: Adapt) -> None:
     folders.check_free(out, config.overwrite, config.data.path)
     model = inputs.model(config)
     table, reading = inputs.table(model, config.data)
+    kernels.USED.clear()
     with terminal.progress_bars() as bar:
         started = time.perf_counter()
         adapted, report = adapt(model, table, reading, config.mode, bar("Solving heads"))
@@ -43,7 +45,7 @@ def run(config: Adapt) -> None:
         terminal.item("", f"{listing([task])}: {row['status']}{evidence}")
     if test is not None:
         terminal.scores(metrics)
-    terminal.solver(config.solver != "torch")
+    terminal.solver(kernels.USED)
     terminal.item("Report", str(out / folders.REPORT))
     terminal.item("Run", str(out))
     predict = ["ldr", "predict", f"run={out}", f"data.path={config.data.path}"]

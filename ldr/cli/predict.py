@@ -44,7 +44,8 @@ def run(config: Predict) -> None:
     if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
     heads = 1 if reading.roles.layout == "long" else len(config.tasks or model.tasks)
-    terminal.solver(inference_for(model, heads * len(table)).solver != "torch")
+    compiled = inference_for(model, heads * len(table)).compiles
+    terminal.solver(["compiled CPU kernels" if compiled else "torch"])
 
 
 def _is_parquet(path: Path) -> bool:

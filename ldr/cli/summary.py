@@ -4,7 +4,7 @@ import pandas as pd
 
 from ldr import launcher
 from ldr.cli.settings import Train
-from ldr.cli.terminal import item, solver
+from ldr.cli.terminal import item
 from ldr.data.array_input import ArrayInput
 from ldr.data.corpus import Corpus
 from ldr.data.features import Category
@@ -12,7 +12,6 @@ from ldr.data.labels import BinaryLabel
 from ldr.data.schema import Feature
 from ldr.errors import listing
 from ldr.fitted.model import FittedModel
-from ldr.inference.kernels.cuda.trial import TRIALS
 
 
 def data(corpus: Corpus, source: str | None) -> None:
@@ -60,12 +59,6 @@ def model(fitted: FittedModel, config: Train, seconds: float) -> None:
     steps, device = config.trainer.max_steps, config.trainer.accelerator
     device += f" x {size}" if (size := launcher.place().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")
-    if config.trainer.accelerator == "cuda" and "Triton" in TRIALS.used:
-        item(
-            "Solver", "the Triton kernel" + ", and torch on some batches" * ("torch" in TRIALS.used)
-        )
-    else:
-        solver(config.trainer.accelerator == "cpu" and config.solver != "torch")
 
 
 def holdout(curve: pd.DataFrame) -> None:

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
@@ -33,8 +33,8 @@ def item(title: str, text: str) -> None:
     say(f"{title:<10}{text}")
 
 
-def solver(compiled: bool) -> None:
-    item("Solver", "compiled CPU kernels" if compiled else "torch")
+def solver(used: Collection[str]) -> None:
+    item("Solver", " and ".join(sorted(used)) or "torch")
 
 
 def scores(overall: dict[str, Any]) -> None:

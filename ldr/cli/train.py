@@ -25,6 +25,7 @@ from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.evaluation.scores import Scores, score
 from ldr.files import replacing, write_text
 from ldr.fitted.model import FittedModel, load
+from ldr.inference import kernels
 from ldr.progress import Progress
 from ldr.training import accelerator, defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
@@ -62,6 +63,7 @@ def run(config: Train) -> None:
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
+    kernels.USED.clear()
     fit = partial(_fit, config, module, data, record, done)
     if place.rank:  # the first rank writes, scores and speaks for all
         return fit(False, [])
@@ -89,6 +91,7 @@ def run(config: Train) -> None:
         dashboard.finish(logger, config, module.fitted, trained, scored, curve)
 
     summary.model(module.fitted, config, time.perf_counter() - started)
+    terminal.solver(kernels.USED)
     for overall in (first, *others):
         terminal.scores(overall)
     if curve is not None:
@@ -169,7 +172,9 @@ def _resolved(
     """The config with everything that was left to the data filled in."""
     architecture = module.architecture_for(data)
     data.size_batches(sized_for, architecture, place.size)
-    steps = config.trainer.max_steps or defaults.steps(data.stream, architecture, place.size)
+    steps = config.trainer.max_steps or defaults.steps(
+        data.stream, architecture, place.size, sized_for
+    )
     threads = config.trainer.threads or defaults.threads(
         data.batch_rows, architecture, config.solver
     )

@@ -1,6 +1,7 @@
 """From shared weights and a batch to each task's evidence, posterior and predictions."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -97,23 +98,25 @@ class HeadInference:
     def likelihood(self) -> Likelihood:
         return LIKELIHOODS[self.architecture.likelihood]
 
-    def compiled_on(self, tensor: Tensor) -> bool:
-        """Whether the CPU kernels do the work on it."""
-        return self.solver == "auto" and tensor.is_cpu
+    @property
+    def compiles(self) -> bool:
+        """Whether work on the CPU goes to the kernels, which cannot run as plain Python."""
+        return self.solver == "auto" and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
     def solver_on(self, device: torch.device) -> Solver:
         reference = POSTERIORS[self.posterior]
-        if self.solver == "torch" or device.type not in ("cpu", "cuda"):
-            return reference
-        compiled = cpu.solver.solve if device.type == "cpu" else TRIALS.solve
-        return partial(compiled, self.posterior, reference)
+        if device.type == "cpu" and self.compiles:
+            return partial(cpu.solver.solve, self.posterior, reference)
+        if device.type == "cuda" and self.solver == "auto":
+            return partial(TRIALS.solve, self.posterior, reference)
+        return reference
 
     @property
     def fusible(self) -> bool:
         """Whether the CPU kernels can run the network as well as the heads."""
         shape = self.architecture
         usual = shape.sharing == "hard" and not shape.backbone
-        return self.solver == "auto" and usual and shape.head_size <= _LARGEST_FUSED_HEAD
+        return self.compiles and usual and shape.head_size <= _LARGEST_FUSED_HEAD
 
     def fuses(self, batch: Batch) -> bool:
         """Whether they do on this batch. They repeat it for each task that shares a row."""
@@ -172,7 +175,7 @@ class HeadInference:
         mean, variance = mean.flatten(1), variance.flatten(1)
         if not (real := batch.mask.flatten().bool()).all():
             mean, variance = mean[:, real], variance[:, real]
-        return Mixture(self.architecture.likelihood, mean, variance, self.compiled_on(mean))
+        return Mixture(self.architecture.likelihood, mean, variance, self.compiles and mean.is_cpu)
 
     def _logits(self, weights: Weights, batch: Batch, heads: Heads) -> tuple[Tensor, Tensor]:
         """The mean and variance of each row's logit."""

@@ -64,7 +64,7 @@ def step(
     evaluate, mover = log_posterior, move
     if graphs is not None and not graphs.failed:
         evaluate, mover, batch = partial(graphs, evaluate), partial(graphs, mover), static(batch)
-    elif learner.heads.compiled_on(state.position):
+    elif learner.heads.compiles and state.position.is_cpu:
         mover = cpu.dynamics.move
     value, gradient, diagnostics = evaluate(learner, state.position, batch)
     if (ranks := learner.ranks).size > 1:

@@ -20,6 +20,7 @@ from ldr.errors import LDRError, check_at_least, check_choice
 from ldr.evaluation import few_shot
 from ldr.fitted.model import FittedModel, load
 from ldr.model.architecture import Architecture
+from ldr.model.batch import Batch
 from ldr.progress import Progress
 from ldr.training import continuation, defaults, validation
 
@@ -172,6 +173,15 @@ class TaskDataModule(LightningDataModule):
         if device.type == "cuda" and 2 * needed < torch.cuda.mem_get_info(device)[0]:
             self.stream.tasks = tasks.to(device)
         return self.stream
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if (
+            isinstance(batch, Batch) and batch.inputs.device == device
+        ):  # Lightning is slow to see it
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def val_dataloader(self) -> validation.Batches:
         return validation.held_out(self.corpus, self.monitor)

@@ -18,7 +18,7 @@ from ldr.model.image_shape import is_image
 _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
 _EPISODE_ROWS, _IMAGE_ROWS = 128, 256
 _CLASS_ROWS, _TASK_ROWS = 4, 4096
-_FEWEST_PASSES = 10
+_FEWEST_PASSES, _FEWEST_GPU_PASSES = 10, 100
 _GPU_ROWS, _GPU_NUMBERS, _GPU_BACKBONE_FACTOR = 1 << 18, 1 << 28, 4
 
 
@@ -120,10 +120,18 @@ def chains(corpus: Corpus) -> int:
     return min(max(_SMALLEST_BATCH // (2 * len(corpus.train.labels)), 1), 4)
 
 
-def steps(stream: BatchStream, architecture: Architecture, ranks: int = 1) -> int:
+def steps(
+    stream: BatchStream, architecture: Architecture, ranks: int = 1, device_type: str = "cpu"
+) -> int:
     """Gaussian heads need one factorisation and no quadrature, so they afford more steps."""
     usual = 2400 if architecture.likelihood == "gaussian" else 1300
-    return max(usual, math.ceil(_FEWEST_PASSES * stream.per_pass / ranks))
+    # A GPU's large batches would otherwise leave the sampler few steps on a large table.
+    passes = (
+        _FEWEST_GPU_PASSES
+        if device_type == "cuda" and not architecture.backbone
+        else _FEWEST_PASSES
+    )
+    return max(usual, math.ceil(passes * stream.per_pass / ranks))
 
 
 def threads(rows: int, architecture: Architecture, solver: str) -> int | None:

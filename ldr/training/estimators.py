@@ -119,7 +119,7 @@ class _Estimator(BaseEstimator):
         data = TaskDataModule(frame, task=_TASK, label=_LABEL, split="", seed=seed, **reading)
         architecture = module.architecture_for(data)
         data.size_batches(device, architecture)
-        steps = int(self.max_steps or defaults.steps(data.stream, architecture))
+        steps = int(self.max_steps or defaults.steps(data.stream, architecture, 1, device))
         threads = defaults.threads(data.batch_rows, architecture, self.solver)
         runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
         self.model_ = module.fitted

@@ -13,7 +13,6 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ldr.errors import LDRError, check_choice
 from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.inference.kernels.cuda.trial import TRIALS
 from ldr.inference.ranks import Ranks
 from ldr.model.architecture import Architecture
 
@@ -43,7 +42,6 @@ def prepare(device: torch.device) -> None:
 
     From 2.13 it sends some batched products to one, and has no fallback.
     """
-    TRIALS.used.clear()
     native = getattr(torch.backends, "python_native", None)
     if device.type == "cuda" and native and not _can_build_launchers():
         native.disable_operations("bmm")

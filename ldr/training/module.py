@@ -140,13 +140,6 @@ class LDRModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return StepCounter([self.position], {"lr": 0.0})
 
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        if isinstance(batch, Batch) and batch.inputs.device == device:
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
-
     def on_train_start(self) -> None:
         steps, settings, data = self.trainer.estimated_stepping_batches, self.hparams, self._data
         assert data is not None

@@ -110,7 +110,7 @@ def default_fit(device: str) -> Iterator[Figure]:
     data = TaskDataModule(Teacher().sample(0)[0].query("split == 'train'"))
     shape = LDRModule().architecture_for(data)
     data.size_batches(device, shape)
-    steps, rows = defaults.steps(data.stream, shape), len(data.stream.batch(0).inputs)
+    steps, rows = defaults.steps(data.stream, shape, 1, device), len(data.stream.batch(0).inputs)
 
     def fit() -> None:
         runner.fit(LDRModule(), data, None, accelerator=device, max_steps=steps, logger=False)

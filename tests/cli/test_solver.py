@@ -78,3 +78,9 @@ def test_both_solvers_train_the_same_model(numeric, sharing):
     ours, theirs = (fit(frame, 20, sharing=sharing, solver=x).fitted for x in ("auto", "torch"))
     np.testing.assert_allclose(ours.tasks["evidence"], theirs.tasks["evidence"], atol=0.01)
     pd.testing.assert_frame_equal(ours.predict(frame), theirs.predict(frame), atol=1e-3, rtol=1e-3)
+
+
+def test_where_numba_is_switched_off_torch_runs(capsys, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    for words in (TRAIN, *USES):
+        assert main(words) == 0 and "Solver    torch" in capsys.readouterr().out

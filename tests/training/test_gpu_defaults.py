@@ -86,6 +86,12 @@ def test_a_gpus_batch_is_bounded_by_its_width():
     assert 2048 < defaults.gpu_batch_rows(corpus, wide, 1) < 8192
 
 
+def test_a_gpu_takes_more_passes_over_a_large_table():
+    stream, architecture = SimpleNamespace(per_pass=60), Architecture(16, 64, 8, 16)
+    assert defaults.steps(stream, architecture) == 1300
+    assert defaults.steps(stream, architecture, 2, "cuda") == 3000
+
+
 def test_a_run_that_began_on_a_gpu_keeps_its_batches_on_the_cpu():
     frame = table(300, 40)
     fit(frame, steps=2).trainer.save_checkpoint("last.ckpt")

@@ -6,7 +6,7 @@ import torch
 from scipy import optimize
 
 from ldr.inference.heads import POSTERIORS
-from ldr.inference.kernels import cpu
+from ldr.inference.kernels import USED, cpu
 from ldr.inference.kernels.cpu import layout
 from ldr.inference.regression import Regression
 from ldr.model.likelihoods import Targets
@@ -77,7 +77,9 @@ def test_a_head_that_fails_says_so_and_spoils_no_other(posterior, likelihood, sh
 
 def test_a_vast_system_is_left_to_the_reference():
     problem = regression("bernoulli", 1, 300, 300)
+    USED.clear()
     assert cpu.solver.solve("laplace", lambda *given: given, problem, 2)[0] is problem
+    assert sorted(USED) == ["torch"]
 
 
 class Poisson:

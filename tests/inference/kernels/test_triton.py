@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ldr.inference.heads import POSTERIORS
+from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver, trial
 from tests.inference.kernels.problems import DEGENERATE, METHODS, assert_same, regression
 from tests.support import python
@@ -112,7 +113,7 @@ def test_the_trial_keeps_only_a_kernel_that_is_right_and_faster(
         return run
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(solver, "solve", timed("Triton", kernel, seconds))
+    monkeypatch.setattr(solver, "solve", timed("the Triton kernel", kernel, seconds))
     trials, reference = trial.Trials(), timed("torch", POSTERIORS["laplace"], 2.0)
     problems = [regression("bernoulli", 4, rows, 5) for rows in (10, 40)]
     for problem in problems:
@@ -121,9 +122,10 @@ def test_the_trial_keeps_only_a_kernel_that_is_right_and_faster(
         )
 
     calls.clear()
+    USED.clear()
     for problem in problems:
         trials.solve("laplace", reference, problem, 2)
-    assert calls == ["torch" if cause else "Triton"] * 2 and trials.used == {calls[0]}
+    assert calls == ["torch" if cause else "the Triton kernel"] * 2 and set(calls) == USED
     assert caplog.messages == [f"The Triton head solver {cause}, so torch takes over."] * bool(
         cause
     )

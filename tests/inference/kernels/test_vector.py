@@ -47,3 +47,11 @@ def test_a_nan_stays_one_and_vast_arguments_saturate(dtype):
     assert np.isnan(found[:, 0]).all()
     limits = [[0, 1], [-1e30, 0], [-1, 1], [0, 1]]
     np.testing.assert_allclose(found[[1, 2, 4, 5], 1:3], limits, rtol=1e-6, atol=1e-20)
+
+
+def test_the_users_own_numba_code_compiles_beside_the_kernels():
+    import ldr.inference.kernels.cpu.fused  # noqa: F401
+
+    generated = {}
+    exec("def f(x): return max(-x, abs(x) + 1)", generated)
+    assert numba.njit(generated["f"])(1.5) == 2.5

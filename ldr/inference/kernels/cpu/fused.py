@@ -49,11 +49,8 @@ class _Network:
 
     def activations(self, chunk: Chunk, copies: int) -> Activations:
         """The chunk's inputs, and room for the rest."""
-        rows, size, dtype = (
-            len(chunk.slots),
-            self.parameters.mean.shape[1],
-            self.parameters.mean.dtype,
-        )
+        mean = self.parameters.mean
+        rows, size, dtype = len(chunk.slots), mean.shape[1], mean.dtype
         places = self.index[chunk.tasks].take(chunk.slots)  # idle lanes repeat the last row
         return Activations(
             inputs=gather(self.inputs[None], places, dtype, spare=1)[0],

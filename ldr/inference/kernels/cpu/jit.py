@@ -62,7 +62,8 @@ class _Cache(FunctionCache):
 
 class _Announcer(event.Listener):
     def on_start(self, started: event.Event) -> None:
-        if started.data["dispatcher"].py_func.__module__.startswith(__package__):
+        # It hears of the user's functions too, and one made by `exec` has no module.
+        if (started.data["dispatcher"].py_func.__module__ or "").startswith(__package__):
             _say(_COMPILING)
 
     def on_end(self, ended: event.Event) -> None:

@@ -17,6 +17,8 @@ from ldr.inference.kernels.cpu.newton import Blocks, newton_step
 from ldr.inference.laplace import MOST_STEPS, TOLERANCE
 from ldr.inference.line_search import LENGTHS
 
+_UNIT_CURVATURE, _TILT = at.SPARE, at.SPARE + 1
+
 
 def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
     lengths = np.array(LENGTHS, blocks.design.dtype)
@@ -38,7 +40,7 @@ def _solve(
         gradient, factor = vectors(blocks.gradient)[block], vectors(blocks.factor)[block]
         by_row, by_weight = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block]
         z, variance, curvature = by_row[at.LOGIT], by_row[at.VARIANCE], by_row[at.CURVATURE]
-        unit_curvature, tilt = by_row[at.WEIGHT_GRADIENT], by_row[at.SPARE]
+        unit_curvature, tilt = by_row[_UNIT_CURVATURE], by_row[_TILT]
         u, shift = by_weight[at.MEAN], by_weight[at.DIRECTION]
         rows, size = design.shape
         for k in range(size):

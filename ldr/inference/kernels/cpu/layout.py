@@ -112,7 +112,7 @@ def _gather(out: np.ndarray, source: np.ndarray, places: np.ndarray) -> None:
                     for k in range(len(a)):
                         filled[k, lane], filled[k, lane + 1] = a[k], b[k]
                         filled[k, lane + 2], filled[k, lane + 3] = c[k], d[k]
-            for lane in range(LANES):
+            for lane in range(LANES):  # an idle one has copied the last item, as -1 does
                 for k in range(source.shape[2] if places[i, lane] < 0 else 0):
                     out[copy, i, k, lane] = 0
 

@@ -12,11 +12,9 @@ from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, v
 WEIGHT = 1
 """A row's targets are its value, its weight, and any extras."""
 
-# The entries of `by_row`, `by_weight` and `totals`. Each solver has its own use for the SPARE.
-BY_ROW, BY_WEIGHT, TOTALS = 8, 3, 3
-CURVATURE, OFFSET_GRADIENT, WEIGHT_GRADIENT, LOGIT, VARIANCE, RESIDUAL, CHANGE, SPARE = range(
-    BY_ROW
-)
+# The entries of `by_row`, `by_weight` and `totals`. Those from SPARE on are each solver's own.
+BY_ROW, BY_WEIGHT, TOTALS = 10, 3, 3
+CURVATURE, OFFSET_GRADIENT, WEIGHT_GRADIENT, LOGIT, VARIANCE, RESIDUAL, CHANGE, SPARE = range(8)
 RESULTS_BY_ROW = 3  # the first three
 MEAN, SLOPE, DIRECTION = range(BY_WEIGHT)
 EVIDENCE, LAST_GAIN, LOGDET = range(TOTALS)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ldr.inference.kernels import USED
 from ldr.inference.kernels.cpu import dual, laplace, likelihoods, threads, variational
 from ldr.inference.kernels.cpu import newton as at
 from ldr.inference.kernels.cpu.lanes import empty
@@ -22,6 +23,7 @@ def solve(posterior: str, reference: Solver, problem: Regression, steps: int | N
     """As the `reference`, which is the torch solver of that posterior."""
     heads, rows, size = problem.design.shape
     if (rows if is_dual(rows, size) else size) > _LARGEST_SYSTEM:
+        USED.add("torch")
         return reference(problem, steps)
     likelihood, (value, weight, extras), *_ = problem
     targets = torch.stack([value, weight, *extras], -1).detach().numpy()
@@ -69,6 +71,7 @@ def solve_blocks(
 
     The result's `factor` is filled in only if `primal` is set.
     """
+    USED.add("compiled CPU kernels")
     rows, size, dtype = len(chunk.slots) // len(chunk.owners), design.shape[-2], design.dtype
     count = len(design) * len(chunk.owners)
     blocks = Blocks(

@@ -16,6 +16,8 @@ from ldr.inference.line_search import LENGTHS
 from ldr.inference.variational import MOST_STEPS, TOLERANCE, TRAINING_ORDER
 
 _COARSE_STEPS = 3  # on the way to convergence, before the rule is refined
+# The averaged curvature, its distance from the one in use, and the variance of the step before.
+_BEST, _GAP, _EARLIER = range(at.SPARE, at.BY_ROW)
 
 
 def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
@@ -51,7 +53,7 @@ def _average(
             curvature += weight * f.curvature(likelihood, point, row)
         by_row[at.WEIGHT_GRADIENT, j] = converted(fit, by_row)
         by_row[at.OFFSET_GRADIENT, j] = row[at.WEIGHT] * residual
-        by_row[at.SPARE, j] = row[at.WEIGHT] * curvature
+        by_row[_BEST, j] = row[at.WEIGHT] * curvature
         log_likelihood += row[at.WEIGHT] * fit
     return log_likelihood
 
@@ -73,11 +75,11 @@ def _average_residual(
 def _carry_residual(likelihood: f.CompiledLikelihood, targets: Vectors, by_row: Vectors) -> None:
     """Near convergence, the last average serves in place of another fine quadrature.
 
-    The plug-in point carries it from the earlier variance, which RESIDUAL holds, to the new one.
+    The plug-in point carries it from the earlier variance to the new one.
     """
     for j in range(len(targets)):
         row, z = targets[j], by_row[at.LOGIT, j]
-        then = f.residual(likelihood, f.plug_in(likelihood, z, by_row[at.RESIDUAL, j]), row)
+        then = f.residual(likelihood, f.plug_in(likelihood, z, by_row[_EARLIER, j]), row)
         now = f.residual(likelihood, f.plug_in(likelihood, z, by_row[at.VARIANCE, j]), row)
         by_row[at.RESIDUAL, j] = by_row[at.OFFSET_GRADIENT, j] + row[at.WEIGHT] * (now - then)
 
@@ -99,7 +101,7 @@ def _solve(
         gradient, factor = vectors(blocks.gradient)[block], vectors(blocks.factor)[block]
         by_row, u = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block, at.MEAN]
         variance, curvature = by_row[at.VARIANCE], by_row[at.CURVATURE]
-        best_curvature, gap, earlier = by_row[at.SPARE], by_row[at.CHANGE], by_row[at.RESIDUAL]
+        best_curvature, gap, earlier = by_row[_BEST], by_row[_GAP], by_row[_EARLIER]
         rows, size = design.shape
         for k in range(size):
             u[k] = 0.0

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
 from ldr.inference.kernels.cuda.solver import Variant
 from ldr.inference.regression import Regression, Solution, Solver
@@ -26,8 +27,6 @@ class Trials:
 
     def __init__(self) -> None:
         self.verdicts: dict[Variant, bool] = {}
-        self.used: set[str] = set()
-        """`Triton`, `torch` or both: what has solved training steps since it was last cleared."""
         self._broken = self._warned = False
 
     def solve(
@@ -42,9 +41,9 @@ class Trials:
             if chosen not in self.verdicts:
                 self.verdicts[chosen] = self._passes(by_kernel, by_torch, problem.design.device)
             if self.verdicts[chosen]:
-                self.used.add("Triton")
+                USED.add("the Triton kernel")
                 return by_kernel()
-        self.used.add("torch")
+        USED.add("torch")
         return by_torch()
 
     def _passes(
