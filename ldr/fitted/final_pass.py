@@ -127,12 +127,13 @@ def solve_heads(
     schema, tasks = corpus.schema, corpus.train
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.detach().float() for name, weight in weights.items()}
+    digests = tasks.digests()  # whose scratch memory would otherwise come on top of the heads'
     packed, evidence = solve(inference, weights, schema.samples(tasks), None, progress, ranks)
     summary = pd.DataFrame(
         {
             "rows": tasks.lengths,
             "evidence": evidence.mean(1) - tasks.lengths * math.log(schema.label.scale),
-            "digest": tasks.digests(),
+            "digest": digests,
         },
         index=pd.Index(corpus.task_ids, name="task"),
     )
