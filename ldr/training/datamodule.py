@@ -177,9 +177,8 @@ class TaskDataModule(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if (
-            isinstance(batch, Batch) and batch.inputs.device == device
-        ):  # Lightning is slow to see it
+        # Lightning is slow to see that a batch is already in place.
+        if isinstance(batch, Batch) and batch.inputs.device == device:
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 

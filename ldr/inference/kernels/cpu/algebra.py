@@ -10,6 +10,8 @@ from ldr.inference.kernels.cpu.jit import helper
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, zero
 from ldr.inference.kernels.cpu.tiles import set_tile, substitute_tile, subtract_tile, tile_side
 
+_PIVOTS_A_LOG = 4  # a logarithm is slow, and a product of more could underflow
+
 
 @helper
 def dot(left: Vectors, right: Vectors) -> Lanes:
@@ -75,8 +77,11 @@ def factorise(
         factor[i, i] += 1.0
     cholesky(factor)
     logdet = zero(factor)
-    for i in range(size):
-        logdet -= 2.0 * math.log(factor[i, i])
+    for first in range(0, size, _PIVOTS_A_LOG):
+        product = factor[first, first]
+        for i in range(first + 1, min(first + _PIVOTS_A_LOG, size)):
+            product *= factor[i, i]
+        logdet -= 2.0 * math.log(product)
     return logdet
 
 

@@ -81,13 +81,13 @@ class _Labels:
             self.targets[..., i] = part.numpy()
 
     def solve(
-        self, posterior: str, chunk: Chunk, given: Activations, steps: int | None, primal: bool
+        self, posterior: str, chunk: Chunk, given: Activations, steps: int | None, to_save: bool
     ) -> Blocks:
         own = self.targets[chunk.copies, chunk.tasks]
         targets = gather(own.reshape(len(own), -1, own.shape[-1]), chunk.slots)
         offset, design = (_as(x, targets.dtype) for x in (given.offset, given.design))
         return solve_blocks(
-            posterior, self.likelihood, chunk, targets, offset, design, steps=steps, primal=primal
+            posterior, self.likelihood, chunk, targets, offset, design, steps=steps, to_save=to_save
         )
 
 
@@ -104,7 +104,7 @@ def gradient(
 
     def work(chunk: Chunk) -> tuple[Parameters, np.ndarray]:
         own, activations = shared.forward(chunk)
-        solved = labels.solve(posterior, chunk, activations, steps, primal=False)
+        solved = labels.solve(posterior, chunk, activations, steps, to_save=False)
         scatter(solved.totals, chunk.owners, totals[chunk.copies, chunk.tasks])
         (copies, rows, size, _), dtype = activations.design.shape, own.mean.dtype
         owners = chunk.owners.repeat(rows // len(chunk.owners), axis=0)
@@ -151,7 +151,7 @@ def fit(
     packed, totals = np.empty((copies, tasks, numbers)), np.empty((copies, tasks, at.TOTALS))
 
     def work(chunk: Chunk) -> None:
-        solved = labels.solve(posterior, chunk, shared.forward(chunk)[1], None, primal=True)
+        solved = labels.solve(posterior, chunk, shared.forward(chunk)[1], None, to_save=True)
         heads = empty(len(solved.design), numbers, dtype=solved.design.dtype)
         posteriors.pack(solved, heads)
         scatter(heads, chunk.owners, packed[chunk.copies, chunk.tasks])

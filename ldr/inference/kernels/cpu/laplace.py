@@ -64,6 +64,16 @@ def _solve(
             if converging and not any(gain > tolerance):
                 steps = min(steps, step + 1)
 
+        log_likelihood, fit = zero(z), by_row[at.WEIGHT_GRADIENT]
+        for j in range(rows):
+            fit[j] = f.log_prob(likelihood, z[j], targets[j])
+            log_likelihood += targets[j, at.WEIGHT] * fit[j]
+        totals = vectors(blocks.totals)[block]
+        totals[at.EVIDENCE] = across(log_likelihood, spread) - 0.5 * (dot(u, u) + logdet)
+        totals[at.LAST_GAIN], totals[at.LOGDET] = 0.5 * gain, logdet
+        if not blocks.with_gradient:
+            continue
+
         half_solve(gradient, variance, design, factor)
         substitute_back(gradient, factor)
         if quadratic:  # the curvature does not move with the mode
@@ -73,24 +83,15 @@ def _solve(
             for j in range(rows):
                 tilt[j] *= -0.5 * variance[j]
             combine_rows(shift, tilt, gradient, spread)
-        log_likelihood = zero(z)
         for j in range(rows):
             row, bend = targets[j], curvature[j]
             moved = zero(z) if quadratic else dot(design[j], shift)
-            fit, unit_residual = (
-                f.log_prob(likelihood, z[j], row),
-                f.residual(likelihood, z[j], row),
-            )
-            log_likelihood += row[at.WEIGHT] * fit
+            unit_residual = f.residual(likelihood, z[j], row)
             residual = row[at.WEIGHT] * unit_residual
             pull = residual + tilt[j] - bend * moved
             by_row[at.OFFSET_GRADIENT, j] = pull
             by_row[at.WEIGHT_GRADIENT, j] = (
-                fit - 0.5 * variance[j] * unit_curvature[j] + unit_residual * moved
+                fit[j] - 0.5 * variance[j] * unit_curvature[j] + unit_residual * moved
             )
             for k in range(size):
                 gradient[j, k] = pull * u[k] + residual * shift[k] - bend * gradient[j, k]
-
-        totals = vectors(blocks.totals)[block]
-        totals[at.EVIDENCE] = across(log_likelihood, spread) - 0.5 * (dot(u, u) + logdet)
-        totals[at.LAST_GAIN], totals[at.LOGDET] = 0.5 * gain, logdet

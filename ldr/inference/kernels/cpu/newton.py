@@ -42,6 +42,8 @@ class Blocks(NamedTuple):
     rises: np.ndarray
     """[lengths]: the line search's scratch."""
     spread: int
+    with_gradient: bool
+    """Whether the evidence's gradients are wanted. A head that is to be saved needs none."""
 
 
 @helper

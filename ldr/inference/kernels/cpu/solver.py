@@ -65,11 +65,11 @@ def solve_blocks(
     design: np.ndarray,
     *,
     steps: int | None,
-    primal: bool = False,
+    to_save: bool = False,
 ) -> Blocks:
     """Solves a chunk whose arrays are vectors [copies, slots, ...].
 
-    The result's `factor` is filled in only if `primal` is set.
+    A head that is `to_save` gets its `factor`, and any other its gradients.
     """
     USED.add("compiled CPU kernels")
     rows, size, dtype = len(chunk.slots) // len(chunk.owners), design.shape[-2], design.dtype
@@ -82,12 +82,13 @@ def solve_blocks(
         totals=empty(count, at.TOTALS, dtype=dtype),
         rises=empty(len(LENGTHS), dtype=dtype),
         spread=chunk.spread,
+        with_gradient=not to_save,
         **_by_weight(count, rows, size, dtype),
     )
     # A Gaussian posterior needs no quadrature, and `map` trains on the Laplace evidence.
     method = variational if posterior == "variational" and not likelihood.quadratic else laplace
     compiled = likelihoods.compiled(likelihood, extras=targets.shape[-2] - 2)
-    if primal or chunk.spread > 1 or not is_dual(rows, size):
+    if to_save or chunk.spread > 1 or not is_dual(rows, size):
         method.solve(compiled, blocks, steps)
         return blocks
     square, basis = empty(count, rows, rows, dtype=dtype), empty(count, size, rows, dtype=dtype)

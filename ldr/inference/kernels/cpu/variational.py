@@ -147,10 +147,13 @@ def _solve(
                 if not any(moving > 0.0):
                     break
 
+        totals = vectors(blocks.totals)[block]
+        totals[at.EVIDENCE], totals[at.LAST_GAIN], totals[at.LOGDET] = elbo, gain, logdet
+        if not blocks.with_gradient:
+            continue
+
         substitute_back(gradient, factor)
         for j in range(rows):
             residual, bend = by_row[at.OFFSET_GRADIENT, j], best_curvature[j]
             for k in range(size):
                 gradient[j, k] = residual * u[k] - bend * gradient[j, k]
-        totals = vectors(blocks.totals)[block]
-        totals[at.EVIDENCE], totals[at.LAST_GAIN], totals[at.LOGDET] = elbo, gain, logdet
