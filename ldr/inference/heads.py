@@ -141,9 +141,15 @@ class HeadInference:
 
         Heads to `start` from stand in for the prior, so the evidence is conditional on their rows.
         """
-        if start is None and self.fuses(batch):
-            packed, *results = cpu.fused.fit(weights, batch, self.posterior, self.likelihood)
-            return Fit(Heads(packed, packed[..., :0]), *results)
+        fit = (self._fit_fused if self.fuses(batch) else self._fit)(weights, batch, start)
+        return fit if start is None else fit._replace(heads=_compose(start, fit.heads))
+
+    def _fit_fused(self, weights: Weights, batch: Batch, start: Heads | None) -> Fit:
+        earlier = None if start is None else start.packed
+        packed, *results = cpu.fused.fit(weights, batch, earlier, self.posterior, self.likelihood)
+        return Fit(Heads(packed, packed[..., :0]), *results)
+
+    def _fit(self, weights: Weights, batch: Batch, start: Heads | None) -> Fit:
         features = head_inputs(self.architecture, weights, batch)
         anchor = None if start is None else start.anchor
         problem, constant, anchor = self._pose(weights, batch, features, anchor)
@@ -156,9 +162,6 @@ class HeadInference:
             x.unflatten(0, features.shape[:2])
             for x in (solution.mean, factor, evidence, solution.residual)
         )
-        if start is not None:
-            step = solve_triangular(start.factor.mT, mean.unsqueeze(-1), upper=True)
-            mean, factor = start.mean + step.squeeze(-1), start.factor @ factor
         return Fit(Heads.of(mean, factor, anchor), evidence + constant, residual)
 
     @torch.no_grad()
@@ -259,3 +262,9 @@ def _given(problem: Regression, start: Heads) -> Regression:
     mean, factor = start.mean.flatten(0, 1), start.factor.flatten(0, 1)
     design = solve_triangular(factor.mT, problem.design, upper=True, left=False)
     return problem._replace(offset=problem.offset + matvec(problem.design, mean), design=design)
+
+
+def _compose(start: Heads, update: Heads) -> Heads:
+    """From a posterior of the v of `_given` back to one of u."""
+    step = solve_triangular(start.factor.mT, update.mean.unsqueeze(-1), upper=True)
+    return Heads.of(start.mean + step.squeeze(-1), start.factor @ update.factor, update.anchor)

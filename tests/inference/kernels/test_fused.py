@@ -71,6 +71,19 @@ def test_saved_heads_and_their_predictions(name, method, covariance):
     torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=1e-10)
 
 
+@EVERY_MODEL
+@EVERY_METHOD
+def test_heads_that_start_from_earlier_ones(name, method):
+    prior, heads, position, batch = model(name, method, "full")
+    weights = {key: weight.double() for key, weight in prior.weights(position).items()}
+    batch, reference = batch.to("cpu", torch.float64), replace(heads, solver="torch")
+    start = reference.fit(weights, batch._replace(inputs=-batch.inputs)).heads
+    start = start._replace(packed=start.packed.float())  # as a saved model has them
+    found, expected = (each.fit(weights, batch, start) for each in (heads, reference))
+    torch.testing.assert_close(found.evidence, expected.evidence, atol=1e-4, rtol=1e-6)
+    torch.testing.assert_close(found.heads, expected.heads, atol=1e-3, rtol=1e-3)
+
+
 def test_threads_share_the_work_and_change_no_bit(monkeypatch):
     problem, pools, pool = model("baxter, many chunks", METHODS[1]), [], threads._pool
     alone = evidence_gradient(*problem)

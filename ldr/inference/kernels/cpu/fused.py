@@ -142,16 +142,24 @@ def gradient(
 
 
 def fit(
-    weights: Weights, batch: Batch, posterior: str, likelihood: Likelihood
+    weights: Weights, batch: Batch, start: Tensor | None, posterior: str, likelihood: Likelihood
 ) -> tuple[Tensor, ...]:
-    """Each head as `Heads.packed` has it; its evidence; and its residual."""
+    """Each head as `Heads.packed` has it; its evidence; and its residual.
+
+    Given heads to `start` from, the new ones are in the coordinates where those are N(0, I).
+    """
     shared, (copies, size) = _Network.of(weights, batch), weights["head.mean"].shape
     labels, tasks = _Labels(likelihood, batch, weights.get("noise"), copies), len(batch.mask)
     numbers = size * (size + 3) // 2
     packed, totals = np.empty((copies, tasks, numbers)), np.empty((copies, tasks, at.TOTALS))
 
     def work(chunk: Chunk) -> None:
-        solved = labels.solve(posterior, chunk, shared.forward(chunk)[1], None, to_save=True)
+        _, activations = shared.forward(chunk)
+        if start is not None:
+            earlier = gather(start[chunk.copies, chunk.tasks].numpy(), chunk.owners)
+            scratch = empty(size, size, dtype=activations.design.dtype)
+            posteriors.recentre(activations, earlier, scratch)
+        solved = labels.solve(posterior, chunk, activations, None, to_save=True)
         heads = empty(len(solved.design), numbers, dtype=solved.design.dtype)
         posteriors.pack(solved, heads)
         scatter(heads, chunk.owners, packed[chunk.copies, chunk.tasks])
