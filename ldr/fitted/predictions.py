@@ -90,7 +90,8 @@ def each_row(
     against: NDArray[np.float64] | None = None,
 ) -> NDArray[np.float64]:
     """The `summary` of each row under the head with its number, less `against` in its logit."""
-    shifts = torch.zeros(len(inputs)) if against is None else torch.from_numpy(against)
+    # NumPy's zeros take no memory until they are written to.
+    shifts = torch.from_numpy(np.zeros(len(inputs)) if against is None else against)
     tasks = Tasks.group(inputs, shifts, numbers + 1, len(model.tasks) + 1)
 
     def shifted(mixture: Mixture, shift: Tensor) -> list[Tensor]:

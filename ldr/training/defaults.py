@@ -134,7 +134,7 @@ def steps(
     return max(usual, math.ceil(passes * stream.per_pass / ranks))
 
 
-def threads(rows: int, architecture: Architecture, solver: str) -> int | None:
+def threads(rows: int, architecture: Architecture, solver: str = "auto") -> int | None:
     """One for small steps in torch, which more threads only slow down; otherwise torch's choice.
 
     The compiled kernels see for themselves whether a batch is worth sharing out.
