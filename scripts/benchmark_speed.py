@@ -1,8 +1,8 @@
 """Measure the figures of docs/performance.md, and print them as a Markdown table.
 
-Run it on an idle machine. `startup`, `compiling`, `million` and `beyond_memory` run the `ldr`
-command, and so need Hydra. `race`, `peers` and `versus` need tables, and the first two their peers.
-The others need neither Hydra nor any data.
+Run it on an idle machine. `startup`, `compiling`, `commands`, `large_report`, `million` and
+`beyond_memory` run the `ldr` command, and so need Hydra. `race`, `peers`, `versus` and `commands`
+need tables, and the first two their peers. The others need neither Hydra nor any data.
 """
 
 import argparse
@@ -28,15 +28,22 @@ HOMES = {
     "race": "race",
     "peers": "tables",
     "versus": "tables",
+    "commands": "tables",
     "reading": "reading",
     "growth": "scale",
     "skew": "scale",
     "million": "scale",
+    "large_report": "scale",
     "beyond_memory": "scale",
     "startup": "startup",
     "compiling": "startup",
 }
-NEEDS = {"race": ["teacher"], "peers": ["tables"], "versus": ["tables", "checkout"]}
+NEEDS = {
+    "race": ["teacher"],
+    "peers": ["tables"],
+    "versus": ["tables", "checkout"],
+    "commands": ["tables"],
+}
 USUAL = {
     "cpu": [
         *("kernel", "overhead", "default_fit", "long_tasks", "new_heads"),
@@ -52,7 +59,9 @@ def main() -> None:
     parser.add_argument("--device", choices=USUAL, default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--teacher", type=Path, help="teacher.csv, for `race`")
-    parser.add_argument("--tables", type=Path, help="a folder of tables, for `peers` and `versus`")
+    parser.add_argument(
+        "--tables", type=Path, help="a folder, for `peers`, `versus` and `commands`"
+    )
     parser.add_argument("--checkout", type=Path, help="another checkout of ldr, for `versus`")
     arguments = parser.parse_args()
     device, names = arguments.device, arguments.names or USUAL[arguments.device]

@@ -13,7 +13,7 @@ from lightning import Callback
 
 from ldr import LDRModule, TaskDataModule
 from ldr.training import runner
-from speed.timing import Figure, now, process, table, tasks
+from speed.timing import Figure, commands_on, now, process, table, tasks
 
 _INPUTS = 16
 _SIZES = {
@@ -81,16 +81,19 @@ def million(device: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         path, run = Path(folder, "rows.parquet"), Path(folder, "run")
         table([16] * 1_000_000, _INPUTS).to_parquet(path)
-        commands = {
-            "train and save": ["train", f"out={run}", f"trainer.accelerator={device}"],
-            "load and predict": ["predict", f"run={run}", f"out={folder}/predictions.parquet"],
-        }
-        for name, words in commands.items():
-            cost, _ = process("-m", "ldr", *words, f"data.path={path}")
-            what, took = f"a million tasks: {name}", f"{cost.seconds:.0f} s"
-            yield Figure(what, took, "", f"{cost.gigabytes:.2f} GB")
+        yield from commands_on("a million tasks", path, Path(folder), device, "predict")
         size = sum(file.stat().st_size for file in (run / "model").iterdir())
         yield Figure("a million tasks: the model on disk", "", "", f"{size / 1e9:.2f} GB")
+
+
+def large_report(device: str) -> Iterator[Figure]:
+    """Each task has 8 training rows and 8 test rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, rows = Path(folder, "rows.parquet"), table([16] * 100_000, _INPUTS)
+        rows.assign(split=np.where(rows.index % 2, "test", "train")).to_parquet(path)
+        yield from commands_on("100,000 tasks", path, Path(folder), device, "evaluate")
+        size = Path(folder, "scores", "report.html").stat().st_size
+        yield Figure("100,000 tasks: the report on disk", "", "", f"{size / 1e6:.1f} MB")
 
 
 def beyond_memory(device: str) -> Iterator[Figure]:

@@ -3,14 +3,16 @@
 import json
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
 
 from ldr import LDRModule, TaskDataModule
 from ldr.training import defaults, runner
-from speed.timing import ROOT, Figure, now, process, seconds
+from speed.timing import ROOT, Figure, commands_on, now, process, seconds
 
 _SEEDS = range(3)
 _PEERS = ("GPBoost mixed", "LightGBM")
@@ -58,6 +60,8 @@ def peers(device: str, folder: Path) -> Iterator[Figure]:
     """A peer's time includes its search over settings, which `ldr` does without."""
     from peers import log_loss
 
+    for library in ("gpboost", "lightgbm"):  # or the first table's times would include this
+        import_module(library)
     for path in _paths(folder):
         (ours,) = _runs(path, ROOT)
         for name in _PEERS:
@@ -72,6 +76,13 @@ def peers(device: str, folder: Path) -> Iterator[Figure]:
             "",
             f"{rate:,.0f} rows a second",
         )
+
+
+def commands(device: str, folder: Path) -> Iterator[Figure]:
+    """The commands themselves, on their defaults."""
+    for path in _paths(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield from commands_on(path.stem, path, Path(scratch), device, "evaluate", "plan")
 
 
 def versus(device: str, folder: Path, other: Path) -> Iterator[Figure]:

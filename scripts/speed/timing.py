@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +73,22 @@ def process(
     return Cost(elapsed, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)), "\n".join(
         printed
     )
+
+
+def commands_on(what: str, path: Path, folder: Path, device: str, *later: str) -> Iterator[Figure]:
+    """The cost of `ldr train` on a table, into `folder/run`, and of `later` commands on the run."""
+    data, run = f"data.path={path}", folder / "run"
+    settings = {
+        "train": [data, f"out={run}", f"trainer.accelerator={device}"],
+        "predict": [data, f"run={run}", f"out={folder}/predictions.parquet"],
+        "evaluate": [data, f"run={run}", f"out={folder}/scores"],
+        "plan": [f"run={run}", f"out={folder}/plan"],
+    }
+    for name in ("train", *later):
+        cost, _ = process("-m", "ldr", name, *settings[name])
+        yield Figure(
+            f"{what}: `ldr {name}`", f"{cost.seconds:.0f} s", "", f"{cost.gigabytes:.2f} GB"
+        )
 
 
 def tasks(lengths: Sequence[int] | np.ndarray, inputs: int) -> dict[str, np.ndarray]:
