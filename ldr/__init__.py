@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ldr.errors import LDRError
 
 if TYPE_CHECKING:
+    from ldr import nn
     from ldr.fitted.model import FittedModel, load
     from ldr.training.datamodule import TaskDataModule
     from ldr.training.estimators import LDRClassifier, LDRRegressor
@@ -20,6 +21,7 @@ __all__ = [
     "LDRRegressor",
     "TaskDataModule",
     "load",
+    "nn",
 ]
 
 # Imported on first use: Lightning takes seconds, and neither `--help` nor `load` needs it.
@@ -33,7 +35,16 @@ _HOMES = {
 }
 
 
+def _unpickle(payload: dict[str, Any], report: Any) -> "FittedModel":
+    """Every pickle of a model names this function, so it must stay here."""
+    from ldr.fitted import model, pickles
+
+    return pickles.from_payload(model.FittedModel, payload, report)
+
+
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("ldr.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'ldr' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

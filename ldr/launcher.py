@@ -21,7 +21,9 @@ RENDEZVOUS = "LDR_RENDEZVOUS"
 _GRACE_SECONDS = 10
 
 
-class Place(NamedTuple):
+class Topology(NamedTuple):
+    """The distributed context as a launcher states it, before any process group exists."""
+
     rank: int = 0
     size: int = 1
     devices: int = 1
@@ -29,15 +31,21 @@ class Place(NamedTuple):
     launcher: str | None = None
 
 
-def place() -> Place:
+def topology() -> Topology:
+    """From the variables that torchrun, srun or `launch` has set."""
+
     def number(name: str) -> int:
         return int(os.environ.get(name, 1))
 
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        return Place(number("RANK"), number("WORLD_SIZE"), number("LOCAL_WORLD_SIZE"), "torchrun")
+        return Topology(
+            number("RANK"), number("WORLD_SIZE"), number("LOCAL_WORLD_SIZE"), "torchrun"
+        )
     if (size := number("SLURM_STEP_NUM_TASKS")) > 1:  # which sbatch alone does not set
-        return Place(number("SLURM_PROCID"), size, size // number("SLURM_STEP_NUM_NODES"), "srun")
-    return Place()
+        return Topology(
+            number("SLURM_PROCID"), size, size // number("SLURM_STEP_NUM_NODES"), "srun"
+        )
+    return Topology()
 
 
 def launch(work: Callable[[], None], devices: int) -> None:

@@ -90,7 +90,7 @@ def n_way(
 
 def adapting(model: ldr.FittedModel) -> Classifier:
     def classify(examples: NDArray, classes: NDArray, queries: NDArray) -> NDArray:
-        adapted = model.adapt({"x": examples, str(model.schema.roles.classes): classes})
+        adapted = model.adapt({"x": examples, str(model.schema.layout.classes): classes})
         return adapted.predict_tasks(queries, np.unique(classes).tolist()).idxmax(axis=1).to_numpy()
 
     return classify
@@ -119,7 +119,7 @@ def main() -> None:
         n_way(adapting(model), *characters(arguments.data, arguments.split), [5, 20])
     else:
         with np.load(arguments.data) as file:
-            inputs, people = file[model.schema.features[0].name], file[model.schema.roles.classes]
+            inputs, people = file[model.schema.features[0].name], file[model.schema.layout.classes]
         people = people.astype(str)
         unseen = ~np.isin(people, model.tasks.index)
         sizes = np.unique(people[unseen], return_counts=True)[1]

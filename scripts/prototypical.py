@@ -14,7 +14,7 @@ from benchmark_few_shot import characters, n_way
 from numpy.typing import NDArray
 from torch import nn
 
-from ldr.model.built_in import ConvNet
+from ldr.nn.encoders.built_in import ConvNet
 
 
 def train(

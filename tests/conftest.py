@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from jaxtyping import config, install_import_hook
@@ -12,16 +13,17 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Hold the shapes in signatures to their word. A bare GPU machine may lack the checker.
 if find_spec("beartype"):
-    # The kernels are compiled, and run the likelihoods' formulas on vectors in place of tensors.
-    files = [*ROOT.glob("ldr/model/[a-z]*.py"), *ROOT.glob("ldr/inference/[a-z]*.py")]
-    modules = [
-        f"ldr.{file.parent.name}.{file.stem}" for file in files if file.stem != "likelihoods"
-    ]
+    # Not the kernels, which are compiled; nor the likelihoods' formulas, which run on vectors too.
+    package = ROOT / "ldr"
+    files = [*package.glob("inference/[a-z]*.py"), *package.glob("nn/**/[a-z]*.py")]
+    files += [package / name for name in ("likelihoods/mixture.py", "training/step.py")]
+    modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
     install_import_hook(modules, "beartype.beartype")
 
 config.update("jaxtyping_disable", True)
 SHAPES_CHECKED = {
-    f"test_{name}.py" for name in ("network", "prior", "backbone", "solvers", "step", "predictive")
+    f"test_{name}.py"
+    for name in ("network", "prior", "encoders", "solvers", "step", "predictive", "head")
 }
 
 # Whichever test first needs a kernel would otherwise find the note about compiling in its log.
@@ -50,3 +52,10 @@ def _own_folder_and_seed(tmp_path, monkeypatch, request):
     config.update("jaxtyping_disable", not checked)
     yield
     config.update("jaxtyping_disable", True)
+
+
+@pytest.fixture(params=range(3), ids="seed {}".format)
+def rng(request):
+    """A statistical test runs on several seeds, each with a generator of its own."""
+    torch.manual_seed(request.param)
+    return np.random.default_rng(request.param)

@@ -1,9 +1,10 @@
 """Small tables, problems and fits that several test files use."""
 
+import copy
 import os
 import subprocess
 import sys
-import warnings
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,20 @@ import torch
 from lightning import Trainer
 
 import ldr
-from ldr.data.tasks import Tasks
+from ldr.data.dataset import prepare
+from ldr.data.io.reader import read_table
 from ldr.inference.dynamics import Schedule, initial_state
 from ldr.inference.heads import HeadInference
-from ldr.inference.step import Learner
-from ldr.model.architecture import Architecture
-from ldr.model.prior import Prior
+from ldr.likelihoods import likelihood_class
+from ldr.nn.encoders import TanhEncoder
+from ldr.nn.network import Network
+from ldr.nn.prior import ModelPrior
+from ldr.nn.sharing import sharing_named
+from ldr.ragged.tasks import Tasks
+from ldr.settings import DataSettings
+from ldr.training.step import Learner
 
 ROOT = Path(__file__).resolve().parent.parent
-POSTERIORS = ("laplace", "variational", "map")
 
 
 def shared(name):
@@ -65,10 +71,22 @@ def trainer(steps, **settings):
 
 def fit(frame, steps=60, data=None, using=None, **settings):
     module = ldr.LDRModule(**{"hidden": 6, "features": 2, "draws": 4, "chains": 1} | settings)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        trainer(steps, **using or {}).fit(module, ldr.TaskDataModule(frame, **data or {}))
+    trainer(steps, **using or {}).fit(module, ldr.TaskDataModule(frame, **data or {}))
     return module
+
+
+def fitted(numeric=False, sharing="hard", solver="auto", **settings):
+    """A briefly trained model of `table()`. Models never change, so tests share them."""
+    return _fitted(numeric, sharing=sharing, solver=solver, **settings)
+
+
+@cache
+def _fitted(numeric, **settings):
+    return fit(table(numeric=numeric), steps=30, **settings).fitted
+
+
+def prepared(source, **settings):
+    return prepare(read_table(source), DataSettings(source, **settings))
 
 
 def log_loss(model, frame):
@@ -78,10 +96,19 @@ def log_loss(model, frame):
     return -np.log(np.where(test["label"] == 1, p, 1 - p)).mean()
 
 
-def ragged(lengths, inputs=3, numeric=False):
+def ragged(lengths, inputs=3, likelihood="bernoulli"):
     owners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(lengths)), lengths))
-    labels = torch.randn(len(owners)) if numeric else torch.rand(len(owners)).round()
+    logits, weights = torch.zeros(1, len(owners)), {"noise": torch.ones(1)}
+    (labels,) = likelihood_class(likelihood)().sample(logits, weights, torch.default_generator)
     return Tasks.group(torch.randn(len(owners), inputs), labels, owners, len(lengths))
+
+
+def network(
+    inputs, hidden, features, direct=0, likelihood="bernoulli", sharing="hard", **inference
+):
+    """Of tanh layers."""
+    inference = HeadInference(likelihood_class(likelihood)(), **inference)
+    return Network(TanhEncoder(inputs, hidden, features), direct, inference, sharing_named(sharing))
 
 
 def small_learner(
@@ -95,12 +122,20 @@ def small_learner(
     **prior,
 ):
     """A learner, a state with nothing at its median, and ragged tasks for them."""
-    architecture = Architecture(3, 4, 2, 3, likelihood, sharing)
-    prior = Prior(architecture, (0, 1, 2), len(lengths), **prior)
-    schedule = Schedule(10, sampled=True, learning_rate=0.05)
-    learner = Learner(prior, HeadInference(architecture, posterior, steps, solver), schedule)
+    small = network(
+        3, 4, 2, 3, likelihood, sharing, posterior=posterior, steps=steps, solver=solver
+    )
+    prior = ModelPrior(small, (0, 1, 2), len(lengths), **prior)
+    learner = Learner(prior, Schedule(10, sampled=True, learning_rate=0.05))
     state = initial_state(0.5 * torch.randn(chains, prior.size))
-    return learner, state, ragged(lengths, numeric=likelihood == "gaussian")
+    return learner, state, ragged(lengths, likelihood=likelihood)
+
+
+def on_torch(prior):
+    """The same prior, over a network that uses no compiled kernel."""
+    reference = copy.copy(prior)
+    reference.network = prior.network.inferring(solver="torch")
+    return reference
 
 
 def python(*words, **variables):

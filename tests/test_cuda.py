@@ -13,12 +13,13 @@ from ldr.data.batching import BatchStream
 from ldr.data.digits import digits
 from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.inference.heads import POSTERIORS, HeadInference
+from ldr.inference.heads import POSTERIORS
 from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
-from ldr.inference.step import log_posterior, step
+from ldr.nn.network import Network
+from ldr.training.step import log_posterior, step
 from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
-from tests.support import fit, log_loss, small_learner, table, trainer
+from tests.support import fit, log_loss, on_torch, small_learner, table, trainer
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -33,7 +34,7 @@ ONE_GPU = {"accelerator": "cuda", "devices": 1}
 @HEADS
 def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, lengths):
     learner, state, tasks = small_learner(lengths, *head, sharing, covariance="full")
-    reference = replace(learner, heads=replace(learner.heads, solver="torch"))
+    reference = replace(learner, prior=on_torch(learner.prior))
     expected = log_posterior(reference, state.position, tasks.batch(np.arange(2))[0])[:2]
     learner.prior.cuda()
     state = State(0, *(field.cuda() for field in state[1:]))
@@ -77,12 +78,12 @@ def test_the_default_model_runs_the_kernel_in_its_graphs_and_learns_as_with_torc
 
 
 def test_a_run_resumed_at_its_last_step_solves_its_heads_on_the_gpu(monkeypatch):
-    frame, devices, solve = table(), set(), HeadInference.fit
+    frame, devices, solve = table(), set(), Network.fit
     module = fit(frame, steps=5, using=ONE_GPU)
     module.checkpoints_hold_model = False
     module.trainer.save_checkpoint("last.ckpt")
     monkeypatch.setattr(
-        HeadInference, "fit", lambda *given: devices.add(given[2].mask.device.type) or solve(*given)
+        Network, "fit", lambda *given: devices.add(given[2].mask.device.type) or solve(*given)
     )
     again = ldr.LDRModule.load_from_checkpoint("last.ckpt")
     trainer(5, **ONE_GPU).fit(again, ldr.TaskDataModule(frame), ckpt_path="last.ckpt")
@@ -128,7 +129,7 @@ def test_rows_that_are_streamed_give_the_model_of_rows_on_the_device(monkeypatch
 
 
 def test_a_full_gpu_names_the_setting_to_lower(monkeypatch):
-    monkeypatch.setattr(HeadInference, "evidence", lambda *_: torch.empty(2**40, device="cuda"))
+    monkeypatch.setattr(Network, "evidence", lambda *_: torch.empty(2**40, device="cuda"))
     with pytest.raises(ldr.LDRError, match=r"data\.batch_rows"):
         fit(table(), steps=1, using=ONE_GPU)
 

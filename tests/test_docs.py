@@ -18,7 +18,6 @@ BRIEF = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page):
     text = page.read_text(encoding="utf-8")

@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from ldr.cli import main
 from tests.support import ROOT
 
-RNG = np.random.default_rng(0)
 # The last breaks RDKit's rules of valence.
 SMILES = [*(f"C1{'C' * size}C1{end}" for size in range(1, 11) for end in "ON"), "C[AlH3](C)(C)C"]
 
 
 def picture(name, shape):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(RNG.integers(256, size=shape, dtype=np.uint8)).save(name)
+    Image.fromarray(torch.randint(256, shape, dtype=torch.uint8).numpy()).save(name)
 
 
 def fsmol():
@@ -62,7 +62,8 @@ def speech():
         for take in (0, 1):
             with wave.open(f"raw/7_{speaker}_{take}.wav", "wb") as file:
                 file.setparams((1, 2, 8000, 0, "NONE", ""))
-                file.writeframes(RNG.integers(-999, 999, 500 + 3000 * take, np.int16).tobytes())
+                noise = torch.randint(-999, 999, [500 + 3000 * take], dtype=torch.int16)
+                file.writeframes(noise.numpy().tobytes())
     return {"tasks": 2, "rows": 4}, 3
 
 

@@ -84,7 +84,7 @@ def _train(config: Any, out: Path | str) -> None:
 
     check_at_least("trainer.devices", devices := config.trainer.devices, 1)
     try:
-        if devices and devices > 1 and not launcher.place().launcher:
+        if devices and devices > 1 and not launcher.topology().launcher:
             launcher.launch(partial(_run_job, "train", config), devices)
         else:
             _run_job("train", config)
@@ -100,7 +100,7 @@ def _run_job(command: str, config: Any) -> None:
     from ldr import launcher
     from ldr.cli import terminal
 
-    follows = command == "train" and launcher.place().rank > 0
+    follows = command == "train" and launcher.topology().rank > 0
     with terminal.silenced() if follows else terminal.warnings_shown():
         import_module(f"ldr.cli.{command}").run(config)
 

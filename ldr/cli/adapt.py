@@ -30,7 +30,7 @@ def run(config: Adapt) -> None:
         adapted, report = adapt(model, table, reading, config.mode, bar("Solving heads"))
         seconds = time.perf_counter() - started
         metrics = {"adapted": report["status"].value_counts(sort=False).to_dict()}
-        test = reading.roles.examples(table).by_split().get("test")
+        test = reading.layout.examples(table).by_split().get("test")
         if test is not None:
             metrics = score(replace(adapted, schema=reading), test, "test", False).overall | metrics
     with folders.claimed(out, config.overwrite, to_yaml(replace(config, out=str(out)))):

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldr.cli.folders import earlier_run, fresh_folder
-from ldr.cli.settings import COMMANDS, GROUPS
+from ldr.cli.settings import COMMANDS, GROUPS, Model
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
 from ldr.files import expand
@@ -29,6 +29,8 @@ _MODULES = ("backbone", "model.backbone")
 
 
 class Job(NamedTuple):
+    """One run of a command: the words that chose it, and its whole config."""
+
     overrides: list[str]
     config: Any
 
@@ -73,7 +75,7 @@ def _known_keys(command: str) -> dict[str, Field[Any]]:
 
 
 def _is_verbatim(key: str, known: dict[str, Field[Any]]) -> bool:
-    return key in known and known[key].metadata["verbatim"]
+    return key in known and "verbatim" in known[key].metadata
 
 
 def _is_list(entry: Field[Any]) -> bool:
@@ -171,7 +173,7 @@ def _with_inherited(
     try:
         earlier = earlier_run(str(init), expand(str(out or ".")))
         saved = json.loads((earlier / "model/model.json").read_bytes())["settings"]
-        groups = {"model": {key: saved[key] for key in ("covariance", "hyperprior", "megabytes")}}
+        groups = {"model": {key: saved[key] for key, _ in keys(Model) if key in saved}}
         for group in ("posterior", "hyperposterior", "sharing"):
             schema, _ = GROUPS[group][saved[group]]
             groups[group] = {"name": saved[group]} | {key: saved[key] for key, _ in keys(schema)}

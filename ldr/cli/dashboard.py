@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from ldr.cli.settings import GROUPS, Train
 from ldr.data.table import Table
 from ldr.errors import printable
-from ldr.evaluation import anatomy, figures
+from ldr.evaluation import diagnostics, figures
 from ldr.evaluation.scores import Scores
 from ldr.files import remove
 from ldr.fitted.model import FittedModel
@@ -78,10 +78,10 @@ def finish(
         if len(values):
             writer.add_histogram(f"tasks/{name}", _binnable(values), step, bins=30)
 
-    inputs = anatomy.probe(model, table)
-    calibration = figures.calibration(first.rows, model.schema.label.likelihood)
+    inputs = diagnostics.probe(model, table)
+    calibration = figures.calibration(model.schema.likelihood.calibration(first.rows))
     drawn = {f"calibration/{_split(first)}": calibration}
-    if len(variances := anatomy.feature_variances(model, inputs)):
+    if len(variances := diagnostics.feature_variances(model, inputs)):
         drawn["features/in_use"] = figures.features(variances)
     if curve is not None:
         drawn["holdout/few_shot"] = figures.few_shot(curve)
@@ -90,7 +90,7 @@ def finish(
             logger.log_metrics(scores, step=point["examples"])
     for tag, figure in drawn.items():
         writer.add_figure(tag, figure, step, close=False)
-    _project(logger, anatomy.layout(model, inputs), tasks, first.by_task)
+    _project(logger, diagnostics.task_map(model, inputs), tasks, first.by_task)
     logger.finalize("success")
 
 

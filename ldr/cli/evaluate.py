@@ -61,13 +61,13 @@ def _plain(comparison: Comparison) -> dict[str, Any]:
 
 
 def _summarise(comparison: Comparison) -> None:
-    rivals = [(name.replace("_", " "), m) for name, m in comparison.methods.items() if m.excess]
-    if rivals:
-        losses = ", ".join(f"{name} {method.log_loss.value:.4g}" for name, method in rivals)
+    others = [(name.replace("_", " "), m) for name, m in comparison.methods.items() if m.excess]
+    if others:
+        losses = ", ".join(f"{name} {method.log_loss.value:.4g}" for name, method in others)
         terminal.item("Baselines", f"log loss: {losses}")
         terminal.item("Verdict", comparison.verdict)
     if comparison.caveat:
-        terminal.item("" if rivals else "Baselines", comparison.caveat)
+        terminal.item("" if others else "Baselines", comparison.caveat)
     if "worse" in (by_task := comparison.by_task) and by_task["worse"].any():
         worse = by_task[by_task["worse"]].sort_values("gain")["task"]
         terminal.item(

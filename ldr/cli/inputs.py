@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from ldr.cli.settings import NewRows, UsesRun
+from ldr.data.layouts import Layout
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.model import FittedModel, load
+from ldr.settings import values
 
 
 def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
@@ -38,6 +40,7 @@ def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
 
 
 def model(config: UsesRun) -> FittedModel:
+    """The run that a command names."""
     if not isinstance(config.backbone, dict | None):
         raise LDRError("Name the module's class with backbone._target_=package.Class.")
     return load(config.run, backbone(config.backbone, "backbone"), config.solver)
@@ -45,8 +48,6 @@ def model(config: UsesRun) -> FittedModel:
 
 def table(model: FittedModel, data: NewRows) -> tuple[Table, Schema]:
     """And the schema that reads it, since `data` may name the columns otherwise than the run."""
-    roles = ("task", "label", "split", "labels", "classes")
-    names = {role: getattr(data, role, None) for role in roles}
-    header = replace(model.schema.roles, task=data.task or model.schema.roles.task)
-    found = model.schema.with_roles(header).read(data.path, data.decimal)
-    return found, model.schema.for_table(found, **names)
+    header = replace(model.schema.layout, task=data.task or model.schema.layout.task)
+    found = model.schema.with_layout(header).read(data.path, data.decimal)
+    return found, model.schema.for_table(found, **values(data, Layout))

@@ -41,7 +41,7 @@ def run(config: Plan) -> None:
     with replacing(out / _FIGURE) as draft:
         figure.draw(found).savefig(draft, format="png", dpi=130)
     _summarise(found, plan)
-    if reading.roles.layout == "wide":
+    if reading.layout.shares_rows:
         _say("", "Each filled cell of a label column counts as a row here.")
     terminal.item("Wrote", f"{out / _PLAN} and {out / _FIGURE}")
 

@@ -10,9 +10,7 @@ import pyarrow.parquet
 from ldr.cli import inputs, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
-from ldr.data.labels import BinaryLabel
 from ldr.files import replacing
-from ldr.fitted.predictions import inference_for
 
 _COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
 
@@ -25,10 +23,9 @@ def run(config: Predict) -> None:
         check_replaceable(out, config.overwrite or _holds_predictions(out), config.data.path)
     model = inputs.model(config)
     table, reading = inputs.table(model, config.data)
+    model = replace(model, schema=reading)
     with terminal.progress_bars() as bar:
-        predictions = replace(model, schema=reading).predict_table(
-            table, config.tasks, bar("Predicting")
-        )
+        predictions = model.predict_table(table, config.tasks, bar("Predicting"))
     with replacing(out) as draft:
         if _is_parquet(out):
             predictions.to_parquet(draft, index=False)
@@ -37,14 +34,15 @@ def run(config: Predict) -> None:
             predictions.to_csv(draft, index=False, sep=_separator(out), compression=packing)
 
     terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")
-    if reading.roles.layout == "classes":
+    if reading.layout.exclusive:
         terminal.item("", "The column task holds the most probable class.")
-    elif isinstance(label := model.schema.label, BinaryLabel):
-        terminal.item("", f"Each is the probability that the label is {label.positive!r}.")
+    else:
+        terminal.item("", f"Each is {model.schema.likelihood.prediction}.")
     if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
-    heads = 1 if reading.roles.layout == "long" else len(config.tasks or model.tasks)
-    compiled = inference_for(model, heads * len(table)).compiles
+    every_task = reading.layout.shares_rows or reading.layout.exclusive
+    heads = len(config.tasks or model.tasks) if every_task else 1
+    compiled = model.predictor.network_for(heads * len(table)).inference.compiles
     terminal.solver(["compiled CPU kernels" if compiled else "torch"])
 
 

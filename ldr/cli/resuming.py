@@ -11,7 +11,7 @@ from ldr import launcher
 from ldr.cli.compose import to_yaml
 from ldr.cli.folders import CHECKPOINT
 from ldr.cli.settings import Train
-from ldr.data.corpus import Corpus
+from ldr.data.dataset import TaskDataset
 from ldr.errors import LDRError, listing
 from ldr.fitted.model import FittedModel
 from ldr.training.checkpoint import read_record
@@ -38,26 +38,26 @@ def saved(out: Path) -> Saved | None:
 
 
 def record(
-    config: Train, corpus: Corpus, init: FittedModel | None, sized_for: str
+    config: Train, dataset: TaskDataset, init: FittedModel | None, sized_for: str
 ) -> dict[str, Any]:
-    train = corpus.train
+    train = dataset.train
     return {
         "settings": to_yaml(config),
         "sized_for": sized_for,
-        "processes": launcher.place().size,
+        "processes": launcher.topology().size,
         "init": init and zlib.crc32(init.weights["head.mean"].numpy().tobytes()),
-        "columns": [feature.name for feature in corpus.schema.features],
-        "coding": corpus.schema.fingerprint(),
-        "tasks": zlib.crc32("\0".join(corpus.task_ids).encode(errors="replace")),
+        "columns": [feature.name for feature in dataset.schema.features],
+        "coding": dataset.schema.fingerprint(),
+        "tasks": zlib.crc32("\0".join(dataset.task_ids).encode(errors="replace")),
         "rows": len(train.order),
         "digests": torch.from_numpy(train.digests()),
         "order": zlib.crc32(train.order.data, zlib.crc32(train.inputs.numpy().ravel().data)),
     }
 
 
-def check(out: Path, before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -> None:
+def check(out: Path, before: dict[str, Any], now: dict[str, Any], dataset: TaskDataset) -> None:
     """Raises if the run cannot go on from the checkpoint with that record."""
-    changes = _changed_data(before, now, corpus) + _changed_settings(before, now)
+    changes = _changed_data(before, now, dataset) + _changed_settings(before, now)
     changes += ["init is not the model that it began from"] * (before["init"] != now["init"])
     if changes:
         raise LDRError(
@@ -66,7 +66,7 @@ def check(out: Path, before: dict[str, Any], now: dict[str, Any], corpus: Corpus
         )
 
 
-def _changed_data(before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -> list[str]:
+def _changed_data(before: dict[str, Any], now: dict[str, Any], dataset: TaskDataset) -> list[str]:
     if differing := sorted(set(before["columns"]) ^ set(now["columns"])):
         return [f"only one of the tables has the features {listing(differing)}"]
     old, new = before["digests"], now["digests"]
@@ -77,9 +77,11 @@ def _changed_data(before: dict[str, Any], now: dict[str, Any], corpus: Corpus) -
     if before["tasks"] != now["tasks"]:
         return ["the tasks' ids, or their order, have changed"]
     if before["coding"] != now["coding"]:
-        return ["the training rows have changed, and with them the coding of the columns"]
+        return ["the training rows have changed, and with them the encoding of the columns"]
     if changed := (old != new).nonzero().flatten()[:9].tolist():
-        return [f"the training rows of {listing(corpus.task_ids[i] for i in changed)} have changed"]
+        return [
+            f"the training rows of {listing(dataset.task_ids[i] for i in changed)} have changed"
+        ]
     return ["the training rows are in another order"] if before["order"] != now["order"] else []
 
 

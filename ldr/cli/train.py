@@ -21,12 +21,13 @@ from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
 from ldr.data.digits import digits
 from ldr.data.teacher import Teacher
-from ldr.errors import LDRError, check_at_least, check_choice
+from ldr.errors import LDRError, check_choice
 from ldr.evaluation.scores import Scores, score
 from ldr.files import replacing, write_text
 from ldr.fitted.model import FittedModel, load
 from ldr.inference import kernels
 from ldr.progress import Progress
+from ldr.settings import BatchSettings, check, values
 from ldr.training import accelerator, defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
@@ -38,34 +39,34 @@ _VALIDATIONS = 10
 
 
 def run(config: Train) -> None:
-    started, place = time.perf_counter(), launcher.place()
+    started, topology = time.perf_counter(), launcher.topology()
     out = folders.output_path(config.out, "train")
     if "::" in str(out.resolve()):
         raise LDRError(
             f"Lightning would take the :: in {out.resolve()} for an address. Choose another out."
         )
-    if not place.rank:
+    if not topology.rank:
         free = config.overwrite or config.resume
         folders.check_free(out, free, getattr(config.data, "path", None))
-    config = _checked(config, place)
+    config = _checked(config, topology)
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
     module = _module(config, backbone)
     custom = backbone if isinstance(backbone, nn.Module) else None
     init = load(folders.earlier_run(config.init, out), custom) if config.init else None
     data, built_in = _data(config, init)
-    summary.data(data.corpus, _SOURCES.get(config.data.name))
+    summary.data(data.dataset, _SOURCES.get(config.data.name))
     saved = resuming.saved(out) if config.resume else None
     sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
-    config = _resolved(config, out, place, module, data, sized_for)
-    record = resuming.record(config, data.corpus, init, sized_for)
+    config = _resolved(config, out, topology, module, data, sized_for)
+    record = resuming.record(config, data.dataset, init, sized_for)
     if saved:
-        resuming.check(out, saved.record, record, data.corpus)
+        resuming.check(out, saved.record, record, data.dataset)
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
     kernels.USED.clear()
     fit = partial(_fit, config, module, data, record, done)
-    if place.rank:  # the first rank writes, scores and speaks for all
+    if topology.rank:  # the first rank writes, scores and speaks for all
         return fit(False, [])
 
     claim = folders.claimed(out, config.overwrite, to_yaml(config), config.resume)
@@ -82,12 +83,12 @@ def run(config: Train) -> None:
         metrics = {**first, "log_evidence": float(module.fitted.tasks["evidence"].sum())}
         metrics |= {other["split"]: other for other in others}
         curve = None
-        if len(data.corpus.holdout):
+        if len(data.dataset.holdout):
             curve = data.holdout_curve(module.fitted, bar("New tasks"))
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
-        trained = next(iter(data.corpus.splits.values())).table
+        trained = next(iter(data.dataset.splits.values())).table
         dashboard.finish(logger, config, module.fitted, trained, scored, curve)
 
     summary.model(module.fitted, config, time.perf_counter() - started)
@@ -104,19 +105,18 @@ def run(config: Train) -> None:
     )
 
 
-def _checked(config: Train, place: launcher.Place) -> Train:
+def _checked(config: Train, topology: launcher.Topology) -> Train:
     """With the devices filled in."""
     trainer = config.trainer
-    check_at_least("trainer.max_steps", trainer.max_steps, 1)
+    check(trainer, "trainer.")
     check_choice("trainer.precision", trainer.precision, hardware.PRECISIONS)
-    check_at_least("trainer.threads", trainer.threads, 1)
-    if trainer.devices not in (None, place.devices):
+    if trainer.devices not in (None, topology.devices):
         raise LDRError(
-            f"trainer.devices is {trainer.devices}, but {place.launcher} started {place.devices} "
-            "processes on this machine. Leave it out."
+            f"trainer.devices is {trainer.devices}, but {topology.launcher} started "
+            f"{topology.devices} processes on this machine. Leave it out."
         )
     device = accelerator.resolve("trainer.accelerator", trainer.accelerator)
-    return replace(config, trainer=replace(trainer, accelerator=device, devices=place.devices))
+    return replace(config, trainer=replace(trainer, accelerator=device, devices=topology.devices))
 
 
 def _settings(option: Any) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
 def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]:
     """The data, and its rows if they are in no file yet."""
     settings = _settings(config.data)
-    shared = {key: settings.pop(key) for key in ("batch_rows", "task_rows", "holdout_tasks")}
+    shared = {key: settings.pop(key) for key in values(config.data, BatchSettings)}
     shared |= {"likelihood": config.likelihood, "seed": config.seed, "init": init}
     table: Any
     if isinstance(config.data, TableData):
@@ -148,7 +148,7 @@ def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]
         table, truth = Teacher(**settings).sample(config.seed)
         data = TaskDataModule(table, **shared)
         table = table.assign(true_probability=truth)
-    if "val" not in data.corpus.held_out:
+    if "val" not in data.dataset.held_out:
         data.monitor = "test"  # for the curve alone: nothing is chosen by it
     return data, table
 
@@ -164,31 +164,25 @@ def _save_data(rows: pd.DataFrame | dict[str, Any], path: Path) -> None:
 def _resolved(
     config: Train,
     out: Path,
-    place: launcher.Place,
+    topology: launcher.Topology,
     module: LDRModule,
     data: TaskDataModule,
     sized_for: str,
 ) -> Train:
     """The config with everything that was left to the data filled in."""
-    architecture = module.architecture_for(data)
-    data.size_batches(sized_for, architecture, place.size)
-    steps = config.trainer.max_steps or defaults.steps(
-        data.stream, architecture, place.size, sized_for
-    )
-    threads = config.trainer.threads or defaults.threads(
-        data.batch_rows, architecture, config.solver
-    )
-    chains = config.hyperposterior.chains or defaults.chains(data.corpus)
+    network, given = module.architecture_for(data), config.trainer
+    data.size_batches(sized_for, network, topology.size)
+    steps = given.max_steps or defaults.steps(data.stream, network, topology.size, sized_for)
+    threads = given.threads or defaults.threads(data.batch_rows, network)
+    chains = config.hyperposterior.chains or defaults.chains(data.dataset)
     return replace(
         config,
         out=str(out),
-        likelihood=architecture.likelihood,
+        likelihood=network.likelihood.name,
         data=replace(config.data, batch_rows=data.batch_rows, task_rows=data.task_rows),
-        model=replace(
-            config.model, hidden=architecture.hidden or None, features=architecture.features
-        ),
+        model=replace(config.model, hidden=network.hidden or None, features=network.features),
         hyperposterior=replace(config.hyperposterior, chains=chains),
-        trainer=replace(config.trainer, max_steps=steps, threads=threads),
+        trainer=replace(given, max_steps=steps, threads=threads),
     )
 
 
@@ -215,7 +209,7 @@ def _fit(
         module,
         data,
         config.trainer.threads,
-        launcher.place(),
+        launcher.topology(),
         checkpoint if done else None,
         accelerator=config.trainer.accelerator,
         precision=config.trainer.precision,
@@ -235,13 +229,13 @@ def _scores(
     model: FittedModel, data: TaskDataModule, bar: Callable[[str], Progress]
 ) -> list[Scores]:
     """Test scores, then validation scores; or, lacking both, in-sample ones."""
-    splits = data.corpus.splits
+    splits = data.dataset.splits
     held_out = [name for name in ("test", "val") if name in splits]
     if not held_out:
         ((name, rows),) = splits.items()
-        # A sample, where coding the rows again or setting each against every class is costly.
+        # A sample, where encoding the rows again or setting each against every class is costly.
         most = min(_IN_SAMPLE_ROWS, _IN_SAMPLE_INPUTS // max(len(model.schema.owners), 1))
-        if model.schema.roles.layout == "classes":
+        if model.schema.layout.exclusive:
             most = min(most, _IN_SAMPLE_PAIRS // len(model.tasks))
         splits = {name: rows.where(np.random.default_rng(0).permutation(len(rows)) <= most)}
     return [

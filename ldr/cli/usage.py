@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
 from ldr.cli.settings import COMMANDS, GROUPS, REQUIRED
@@ -38,7 +38,8 @@ def describe(command: str) -> tuple[str, str]:
 def _key_lines(entries: Iterator[tuple[str, Field[Any]]], indent: str) -> list[str]:
     lines = []
     for name, entry in entries:
-        shown = "" if entry.default in (None, MISSING, REQUIRED) else str(entry.default).lower()
+        unset = entry.default in (None, REQUIRED) or isinstance(entry.default, tuple)
+        shown = "" if unset else str(entry.default).lower()
         note = " (required)" if entry.default == REQUIRED else ""
         lines.append(_line(f"{indent}{name}={shown}", entry.metadata["about"] + note))
     return lines

@@ -1,65 +1,18 @@
-"""Which tasks share a batch: those of similar length, so that little of it is padding."""
+"""The endless stream of training batches."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ldr.data.tasks import Indices, Tasks
-from ldr.inference.ranks import ALONE
-from ldr.model.batch import Batch
+from ldr.inference.distributed import SINGLE_PROCESS
+from ldr.likelihoods.base import Likelihood
+from ldr.ragged.batch import Batch
+from ldr.ragged.buckets import Bucket, buckets, slots_for
+from ldr.ragged.tasks import Indices, Tasks
 
-_BUCKET_RATIO = 1.3
 _SHORTEST_EPOCH = 100
-_MOST_SHARED_SLOTS = 1 << 16
-
-
-class Bucket(NamedTuple):
-    tasks: Indices
-    width: int
-    batches: int
-
-
-def buckets(lengths: Indices, slots: int, narrowest: int = 1) -> list[Bucket]:
-    """Divide the tasks that have rows into batches of about `slots` rows, padding included.
-
-    A task counts as at least `narrowest` rows, for callers whose cost is mostly by the task.
-    """
-    order = np.argsort(lengths, kind="stable")
-    order = order[lengths[order] > 0]
-    ordered = lengths[order]
-    classes = np.ceil(np.log(ordered) / math.log(_BUCKET_RATIO))
-    ends = [*(np.flatnonzero(np.diff(classes)) + 1), len(order)] if len(order) else []
-
-    def size(start: int, end: int) -> int:
-        return int(end - start) * max(int(ordered[end - 1]), narrowest)
-
-    found, start = [], 0
-    for end, following in zip(ends, [*ends[1:], None], strict=False):
-        if following is not None and size(start, following) <= slots:
-            continue  # the next class fits in the same batch
-        count = min(math.ceil(size(start, end) / slots), int(end - start))
-        found.append(Bucket(order[start:end], int(ordered[end - 1]), count))
-        start = end
-    return found
-
-
-def sweep(lengths: Indices, slots: int, narrowest: int = 1) -> list[Indices]:
-    """Every task that has rows, once, in groups that each make a batch."""
-    return [
-        group
-        for bucket in buckets(lengths, slots, narrowest)
-        for group in np.array_split(bucket.tasks, bucket.batches)
-    ]
-
-
-def slots_for(tasks: Tasks, rows: int) -> int:
-    """Room for about this many distinct rows, since the LDR runs once on a row that tasks share."""
-    if tasks.overlap == 1:
-        return rows
-    return max(rows, min(int(1.5 * tasks.overlap * rows), _MOST_SHARED_SLOTS))
 
 
 class BatchStream:
@@ -74,10 +27,11 @@ class BatchStream:
         self.resize(batch_rows, task_rows)
         self.count = 0
         """Batches handed out so far: the only state that resuming needs."""
-        self.ranks = ALONE
-        """They take the batches in turn."""
+        self.context = SINGLE_PROCESS
+        """Its ranks take the batches in turn."""
 
     def resize(self, batch_rows: int, task_rows: int) -> None:
+        """Lay out a pass for batches of this size."""
         self.buckets, lengths = self._buckets(batch_rows, task_rows), self.tasks.lengths
         self.per_pass = sum(bucket.batches for bucket in self.buckets)
         self._subsamples = any(lengths[b.tasks].max() > b.width for b in self.buckets)
@@ -85,21 +39,26 @@ class BatchStream:
 
     def __len__(self) -> int:
         """An epoch is whole passes, enough of them to hide the cost of starting one."""
-        passes = math.ceil(_SHORTEST_EPOCH * self.ranks.size / self.per_pass)
-        return math.ceil(passes * self.per_pass / self.ranks.size)
+        passes = math.ceil(_SHORTEST_EPOCH * self.context.size / self.per_pass)
+        return math.ceil(passes * self.per_pass / self.context.size)
 
     def __iter__(self) -> Iterator[Batch]:
         for _ in range(len(self)):
             self.count += 1
-            yield self.batch((self.count - 1) * self.ranks.size + self.ranks.rank)
+            yield self.batch((self.count - 1) * self.context.size + self.context.rank)
 
     def batch(self, number: int) -> Batch:
+        """The batch at this place in the stream."""
         current, position = divmod(number, self.per_pass)
         if self._pass[0] != current:
             self._pass = (current, self._shuffle(current))
         group, width = self._pass[1][position]
         rng = np.random.default_rng([self.seed, 1, number]) if self._subsamples else None
         return self._assemble(group, width, rng)
+
+    def base_logit(self, likelihood: Likelihood) -> float:
+        """The one logit that fits the batches' labels best."""
+        return likelihood.base_logit(self.tasks.labels.cpu().numpy())
 
     def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
         if self.tasks.overlap > 1:  # all the tasks on some rows, and not one task on them all
@@ -126,10 +85,9 @@ class EpisodeStream(BatchStream):
     Its `task_rows` are those that a class brings; more, if all the classes leave room.
     """
 
-    @property
-    def ways(self) -> float:
-        """Classes in a batch."""
-        return len(self.tasks) / self.per_pass
+    def base_logit(self, likelihood: Likelihood) -> float:
+        classes_in_a_batch = len(self.tasks) / self.per_pass
+        return -math.log(classes_in_a_batch - 1)
 
     def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
         classes = len(self.tasks)

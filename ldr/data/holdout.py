@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ldr.data.roles import Examples, distinct
+from ldr.data.examples import Examples, distinct
 from ldr.errors import LDRError, listing
 
 Holdout = float | str | Sequence[str] | None

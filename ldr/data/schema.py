@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,34 +10,33 @@ import torch
 from torch import Tensor
 
 from ldr.data import limits
-from ldr.data.array_input import ArrayInput
-from ldr.data.features import Category, Numeric, fit_codes, fit_feature
-from ldr.data.labels import BinaryLabel, Label, NumericLabel
-from ldr.data.reader import Source, read_table
-from ldr.data.roles import Examples, Roles
+from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.columns import Category, Numeric, fit_codes, fit_feature
+from ldr.data.examples import Examples
+from ldr.data.io.reader import Source, read_table
+from ldr.data.layouts import Layout, layout_of
 from ldr.data.storage import allocate
 from ldr.data.table import Table
-from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError, listing
+from ldr.likelihoods import likelihood_from_json
+from ldr.likelihoods.base import Likelihood
+from ldr.ragged.tasks import Indices, Tasks
+from ldr.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
 
 Feature = Numeric | Category | ArrayInput
 
-_KINDS = {
-    "numeric": Numeric,
-    "category": Category,
-    "array": ArrayInput,
-    "binary": BinaryLabel,
-    "real": NumericLabel,
-}
+_KINDS = {"numeric": Numeric, "category": Category, "array": ArrayInput}
 
 
 @dataclass(frozen=True)
 class Schema:
-    roles: Roles
+    """What was learned of a table's columns in training, and so how later tables are read."""
+
+    layout: Layout
     features: list[Feature]
-    label: Label
+    likelihood: Likelihood
     decimal: str
     """The training table's decimal mark, for later tables that do not show theirs."""
 
@@ -57,38 +55,26 @@ class Schema:
 
     @property
     def array(self) -> ArrayInput | None:
-        """The inputs' coding, if they are one array."""
+        """The inputs' encoding, if they are one array."""
         only = self.features[0] if len(self.features) == 1 else None
         return only if isinstance(only, ArrayInput) else None
 
     def read(self, source: Source, decimal: str | None = None) -> Table:
-        # Only a long table is sure to have its task column.
-        known = self.features and self.roles.layout != "long"
-        header = self.features[0].name if known else self.roles.task
+        """A later table, which need have no labels."""
+        header = self.layout.header_to_predict([feature.name for feature in self.features])
         shape = tuple(self.array.shape) if self.array else ()
         return read_table(source, header, decimal, self.decimal, shape)
 
     def for_table(self, table: Table, **names: Any) -> "Schema":
-        """With the roles' columns named as a later table names them. `None` changes nothing."""
-        names = {role: name for role, name in names.items() if name is not None}
-        roles = self.roles
-        applicable = {"long": ("task", "label"), "wide": ("labels",), "classes": ("classes",)}
-        if wrong := [role for role in names if role not in ("split", *applicable[roles.layout])]:
-            right = " and ".join(f"data.{role}" for role in applicable[roles.layout])
-            raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
-        if "labels" in names:
-            given = [names["labels"]] if isinstance(names["labels"], str) else names["labels"]
-            spelling = {table.find(task): task for task in roles.labels or ()}
-            found = table.unpacked(given).matching(given, "Check data.labels.")
-            names["labels"] = [spelling.get(name, name) for name in found]
-        if roles.split and table.find(roles.split) is None:  # new rows need not have a split
-            names.setdefault("split", None)
-        return self.with_roles(replace(roles, **names))
+        """With the layout `renamed` for a later table."""
+        return self.with_layout(self.layout.renamed(table, **names))
 
-    def with_roles(self, roles: Roles) -> "Schema":
-        return replace(self, roles=roles)
+    def with_layout(self, layout: Layout) -> "Schema":
+        """The same encoding, for a table in that layout."""
+        return replace(self, layout=layout)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
+        """[rows, inputs]. It may `warn` of levels that training never saw."""
         inputs = allocate(len(table), sum(feature.width for feature in self.features))
         start = 0
         for feature in self.features:
@@ -97,21 +83,17 @@ class Schema:
             start += feature.width
             if unknown and warn:
                 log.warning(
-                    f"{table.source}, column {column!r}: {unknown:,} of {len(table):,} rows have "
+                    f"{table.location(column)}: {unknown:,} of {len(table):,} rows have "
                     "a level that the model does not know. They get the average level."
                 )
         return torch.from_numpy(inputs)
 
     def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
-        """Code the examples, and group them by the numbers of their tasks."""
-        labels = self.label.encode(examples.labels, examples.label_column)
-        rows = examples.rows if self.roles.layout == "wide" else None
+        """Encode the examples, and group them by the numbers of their tasks."""
+        labels = self.likelihood.encode(examples.labels, examples.label_column)
+        rows = examples.rows if self.layout.shares_rows else None
         inputs = self.inputs(examples.table, warn)
         return Tasks.group(inputs, torch.from_numpy(labels).float(), numbers, count, rows)
-
-    def samples(self, tasks: Tasks) -> Tasks:
-        """What the heads are fitted to: for a class, its own rows against those of the others."""
-        return tasks.against_rest() if self.roles.layout == "classes" else tasks
 
     def _locate(self, feature: Feature, table: Table) -> str:
         if not isinstance(feature, ArrayInput):
@@ -126,57 +108,51 @@ class Schema:
         )
 
     def fingerprint(self) -> str:
-        """Of the coding alone, whatever the roles' columns are called."""
-        return hashlib.sha256(repr((self.features, self.label)).encode()).hexdigest()
+        """Of the encoding alone, whatever the layout's columns are called."""
+        text = f"({self.features!r}, {self.likelihood.fingerprint()})"
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
+        """The `schema` of a saved model."""
         kinds = {cls: kind for kind, cls in _KINDS.items()}
-
-        def tagged(coding: Feature | Label) -> dict[str, Any]:
-            return {"kind": kinds[type(coding)], **asdict(coding)}
-
-        features = [tagged(feature) for feature in self.features]
         return {
-            "roles": asdict(self.roles),
-            "features": features,
-            "label": tagged(self.label),
+            "roles": asdict(self.layout),
+            "features": [{"kind": kinds[type(f)], **asdict(f)} for f in self.features],
+            "label": self.likelihood.to_json(),
             "decimal": self.decimal,
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Schema":
-        def build(tagged: dict[str, Any]) -> Any:
-            return _KINDS[tagged["kind"]](**{k: v for k, v in tagged.items() if k != "kind"})
+    def from_json(cls, saved: dict[str, Any]) -> "Schema":
+        """The inverse of `to_json`."""
 
-        features = [build(feature) for feature in data["features"]]
-        return cls(Roles(**data["roles"]), features, build(data["label"]), data["decimal"])
+        def feature(kind: str, **fields: Any) -> Feature:
+            return _KINDS[kind](**fields)
+
+        features = [feature(**entry) for entry in saved["features"]]
+        likelihood = likelihood_from_json(**saved["label"])
+        return cls(layout_of(**saved["roles"]), features, likelihood, saved["decimal"])
 
 
 def fit_features(
-    table: Table,
-    roles: Roles,
-    features: Sequence[str] | None,
-    ignore: Sequence[str],
-    categorical: Sequence[str],
-    scale_arrays: bool,
-    image_size: int | None,
+    table: Table, layout: Layout, settings: ColumnSettings
 ) -> tuple[list[Feature], dict[str, str]]:
-    """Code the feature columns; and say, by name, why any were left out."""
+    """The feature columns' encodings; and, by name, why any columns were left out."""
 
-    def named(setting: str, names: Sequence[str]) -> list[str]:
-        return table.matching(names, f"Check data.{setting}.")
+    def named(setting: str) -> list[str]:
+        return table.matching(getattr(settings, setting), f"Check data.{setting}.")
 
     def fit(name: str) -> Feature | str:
         if name in table.arrays:
-            return ArrayInput.fit(table, name, scale_arrays, image_size)
+            return ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size)
         return fit_feature(table, name, name in levels)
 
-    reserved = roles.reserved(table)
+    reserved, chosen = layout.reserved(table), settings.features is not None
     usual = list(table.arrays) if table.images else table.names
-    wanted = usual if features is None else named("features", features)
-    if features is not None and (clash := [name for name in wanted if name in reserved]):
+    wanted = named("features") if chosen else usual
+    if chosen and (clash := [name for name in wanted if name in reserved]):
         raise LDRError(f"data.features lists {listing(clash)}: the task, label or split column.")
-    skipped, levels = {*reserved, *named("ignore", ignore)}, named("categorical", categorical)
+    skipped, levels = {*reserved, *named("ignore")}, named("categorical")
     fitted = {name: fit(name) for name in wanted if name not in skipped}
     kept = [feature for feature in fitted.values() if not isinstance(feature, str)]
     kept += [codes for f in kept if isinstance(f, Numeric) for codes in fit_codes(table, f.name)]

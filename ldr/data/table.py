@@ -39,6 +39,8 @@ def name_key(name: object) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """Columns and arrays, with the ways in which their cells can be read."""
+
     frame: pd.DataFrame
     """Indexed by row number, from one below the header."""
     source: str
@@ -59,6 +61,7 @@ class Table:
 
     @property
     def names(self) -> list[str]:
+        """Of the columns, and then of the arrays."""
         return [*self.frame.columns, *self.arrays]
 
     def unpacked(self, wanted: Iterable[str]) -> "Table":
@@ -105,6 +108,7 @@ class Table:
         return found
 
     def require(self, name: str, remedy: str) -> str:
+        """As `find`, but a missing column is an error that ends in the `remedy`."""
         if (found := self.find(name)) is not None:
             return found
         if name in self.arrays:
@@ -120,16 +124,18 @@ class Table:
             f"Its columns are {listing(columns, 20)}. {remedy}"
         )
 
+    def location(self, column: str) -> str:
+        """The start of a message about a column."""
+        return f"{self.source}, column {column!r}"
+
     def refuse(self, column: str, bad: ArrayLike, problem: str) -> NoReturn:
         """Raise an error about the first of the rows marked `bad`."""
         cells = self.frame[column][np.asarray(bad)]
         others = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
         # Stacked label columns are indexed by the column that each cell came from, too.
         name, row = cells.index[0] if cells.index.nlevels == 2 else (column, cells.index[0])
-        raise LDRError(
-            f"{self.source}, column {name!r}, row {row}{others}: "
-            f"{listing(cells.iloc[:1])} {problem}"
-        )
+        cell = listing(cells.iloc[:1])
+        raise LDRError(f"{self.location(name)}, row {row}{others}: {cell} {problem}")
 
     def text(self, column: str) -> pd.Series:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""
@@ -172,10 +178,18 @@ class Table:
 
     def classes(self, column: str) -> pd.Series:
         """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
-        codes, names = self.coded_classes(column)
+        codes, names = self.factorised(column)
         return names.take(codes).set_axis(self.frame.index)
 
-    def coded_classes(self, column: str) -> tuple[NDArray[np.intp], pd.Series]:
+    def distinct(self, column: str) -> list[str]:
+        """The column's `classes`, once each and in order."""
+        return sorted(self.factorised(column)[1].unique())
+
+    def spelling(self, value: str) -> str:
+        """A value that the user typed, as `classes` would spell it."""
+        return Table(pd.DataFrame({"": [value]}), self.source).classes("").iloc[0]
+
+    def factorised(self, column: str) -> tuple[NDArray[np.intp], pd.Series]:
         """`classes` as each row's place among the distinct cells, and the spelling of those."""
         cells = self.frame[column]
         cells = cells if cells.dtype.kind in "fiu" else self.text(column)
@@ -187,9 +201,9 @@ class Table:
 
     def finite_numbers(self, column: str, problem: str) -> NDArray[np.float64]:
         """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""
-        values, stray = self.numbers(column)
-        if stray.any():
-            self.refuse(column, stray, problem)
+        values, unparseable = self.numbers(column)
+        if unparseable.any():
+            self.refuse(column, unparseable, problem)
         if (huge := np.abs(values) > 1e150).any():
             self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
         return values

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ldr.errors import check_at_least
-from ldr.model.likelihoods import PAPER_TO_LOGIT
+from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT
 
 
 @dataclass(frozen=True)

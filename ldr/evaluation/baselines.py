@@ -1,27 +1,27 @@
 """The simple options, tuned by cross-validation on training rows, on the model's own inputs."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse, stats
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from scipy import sparse
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, PredefinedSplit, cross_val_predict
 
-from ldr.data.tasks import Indices, Tasks
+from ldr.likelihoods.base import Likelihood
+from ldr.nn.predictor import slices
 from ldr.progress import Progress
+from ldr.ragged.tasks import Indices, Tasks
 
 Array = NDArray[np.float64]
 
-_FOLDS = 5
-_STEP, _MOST_STEPS, _PROGRESS = 2.0, 14, 1e-5
-_LEAVES = (4, 31)
+_FOLDS, _PROGRESS = 5, 1e-4
+_COARSE, _FINE = np.array([1 / 4, 1, 4]), np.array([1 / 2, 1, 2])  # factors on a scale
 _WIDEST_FOR_TREES = 256
 # Rows times inputs: in a sample to tune on, and in any one fit.
 _TUNING_CELLS, _FITTING_CELLS, _NARROWEST = 1 << 19, 1 << 24, 16
@@ -29,8 +29,9 @@ _FEWEST_TUNING_ROWS = 2000
 _MOST_CLASS_CELLS = 1 << 28
 
 
-class Rows(NamedTuple):
-    """Examples by their numbers in `tasks`, whose inputs are fetched only when needed."""
+@dataclass(frozen=True)
+class Rows:
+    """Examples of `tasks`, which index like an array. Their inputs are fetched only when needed."""
 
     tasks: Tasks
     examples: Indices
@@ -39,10 +40,22 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, tasks: Tasks, classes: bool) -> "Rows":
+        """All the examples. Among `classes`, the label is the number of the class."""
         owners = np.empty(len(tasks.order), np.int64)
         owners[tasks.order] = tasks.owners
         labels = owners if classes else tasks.labels.numpy()
         return cls(tasks, np.arange(len(owners)), owners, labels.astype(float))
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, key: Any) -> "Rows":
+        return Rows(self.tasks, self.examples[key], self.owners[key], self.labels[key])
+
+    @property
+    def shape(self) -> tuple[int]:
+        """By which scikit-learn knows an array."""
+        return (len(self),)
 
     @property
     def inputs(self) -> Array:
@@ -50,183 +63,186 @@ class Rows(NamedTuple):
         inputs = self.tasks.inputs.numpy()[self.tasks.rows_of(self.examples)]
         return np.c_[inputs, np.ones(len(inputs))]
 
-    def take(self, chosen: NDArray[Any] | slice) -> "Rows":
-        return Rows(self.tasks, self.examples[chosen], self.owners[chosen], self.labels[chosen])
-
     def affordable(self, cells: int) -> int:
+        """How many rows have about so many inputs in all."""
         return max(cells // max(self.tasks.inputs.shape[1], _NARROWEST), _FEWEST_TUNING_ROWS)
 
 
 class Baseline(NamedTuple):
+    """A simple option's results on the test examples."""
+
     description: str
     losses: Array
-    """Each test example's log loss, on coded labels."""
     predictions: Array
+    """The encoded label's mean; or, for classes, the true one's probability."""
 
 
-Learner = Callable[[Rows, Rows], Array]
-"""From training and test rows, each test label's mean; or its probability, for classes."""
+@dataclass(eq=False, repr=False)
+class _BaseRate(BaseEstimator):
+    """The same answer for every row. The other baselines change how it is found."""
+
+    likelihood: Likelihood
+    classes: int = 0
+
+    def fit(self, rows: Rows) -> Self:
+        self.train_ = rows
+        return self
+
+    def predict(self, rows: Rows) -> Array:
+        if not self.classes:
+            return np.full(len(rows), self.likelihood.base_rate(self.train_.labels))
+        counts = np.bincount(self.train_.owners, minlength=self.classes) + 1
+        return counts[rows.owners] / counts.sum()
+
+    def losses(self, rows: Rows, predictions: Array, rmse: float) -> Array:
+        labels = np.ones(len(rows)) if self.classes else rows.labels
+        return self.likelihood.baseline_losses(labels, predictions, rmse)
+
+    def score(self, rows: Rows) -> float:
+        predictions = self.predict(rows)
+        return -self.losses(rows, predictions, _rmse(rows, predictions)).mean()
+
+    def _answers(self, model: Any, encode: Any, train: Rows, test: Rows) -> Array:
+        """Of a scikit-learn model. A blank row for each pseudo-label lets a sample lack a label."""
+        added = np.arange(self.classes) if self.classes else self.likelihood.pseudo_labels
+        inputs = encode(train)
+        stack = sparse.vstack if sparse.issparse(inputs) else np.vstack
+        blank = 0 * inputs[np.zeros(len(added), int)]
+        model.fit(stack([inputs, blank]), np.r_[train.labels, added])
+
+        def answer(rows: Rows) -> Array:
+            if not is_classifier(model):
+                return model.predict(encode(rows))
+            wanted = rows.owners if self.classes else 1
+            return model.predict_proba(encode(rows))[np.arange(len(rows)), wanted]
+
+        parts = slices(len(test), test.affordable(_TUNING_CELLS))
+        return np.concatenate([answer(test[part]) for part in parts])
 
 
-@dataclass(frozen=True)
-class _Labels:
-    """What the kind of label changes."""
+@dataclass(eq=False, repr=False)
+class _Linear(_BaseRate):
+    """Its weights have the prior N(0, 1), so the inputs' scale sets their penalty."""
 
-    values: int
-    """Two, or the number of classes, or zero for numbers."""
-    classes: bool
+    scale: float = 0.2
 
-    def answer(self, estimator: Any, code: Callable[[Rows], Any], train: Rows, test: Rows) -> Array:
-        inputs, labels = code(train), train.labels
-        if self.values:  # a blank row of each label lets a sample lack one
-            blank = sparse.csr_matrix((self.values, inputs.shape[1]))
-            dense = isinstance(inputs, np.ndarray)
-            inputs = np.r_[inputs, blank.toarray()] if dense else sparse.vstack([inputs, blank])
-            labels = np.r_[labels, np.arange(self.values)]
-        estimator.fit(inputs, labels)
-        step = test.affordable(_TUNING_CELLS)
-        parts = (test.take(slice(i, i + step)) for i in range(0, len(test.labels), step))
-        if not self.values:
-            return np.concatenate([estimator.predict(code(part)) for part in parts])
-        return np.concatenate([estimator.predict_proba(code(p))[self._asked(p)] for p in parts])
+    def predict(self, rows: Rows) -> Array:
+        model = self.likelihood.linear_baseline(len(self.train_))
+        return self._answers(model, lambda some: self.scale * some.inputs, self.train_, rows)
 
-    def base_rate(self, train: Rows, test: Rows) -> Array:
-        if not self.values:
-            return np.full(len(test.labels), train.labels.mean())
-        counts = np.bincount(train.labels.astype(int), minlength=self.values) + 1
-        return np.asarray((counts / counts.sum())[self._asked(test)[1]])
 
-    def losses(self, labels: Array, answers: Array, spread: float) -> Array:
-        if not self.values:
-            return np.asarray(-stats.norm.logpdf(labels, answers, spread))
-        right = answers if self.classes else np.where(labels == 1, answers, 1 - answers)
-        return -np.log(right.clip(1e-12))
+@dataclass(eq=False, repr=False)
+class _Trees(_BaseRate):
+    leaves: int = 31
+    seed: int = 0
 
-    def _asked(self, test: Rows) -> tuple[Indices, Indices]:
-        wanted = test.labels if self.classes else np.ones_like(test.labels)
-        return np.arange(len(wanted)), wanted.astype(np.int64)
+    def predict(self, rows: Rows) -> Array:
+        model, labels = self.likelihood.tree_baseline(), self.train_.labels
+        # Early stopping sets rows aside, and a classifier needs both labels among them.
+        rarest = min(labels.sum(), (1 - labels).sum()) if is_classifier(model) else len(labels)
+        model.set_params(max_iter=300, max_leaf_nodes=self.leaves, l2_regularization=5.0)
+        model.set_params(early_stopping=bool(rarest >= 20), random_state=self.seed % 2**32)
+        return self._answers(model, lambda some: some.inputs, self.train_, rows)
+
+
+@dataclass(eq=False, repr=False)
+class _Separate(_BaseRate):
+    """A linear model for each task. Many are fitted as one, with a block of columns for each."""
+
+    intercept: float = 1.0
+    slope: float = 0.2
+
+    def predict(self, rows: Rows) -> Array:
+        answers, train = super().predict(rows), self.train_
+        sizes = np.bincount(train.owners, minlength=len(train.tasks))
+        groups = (sizes.cumsum() - sizes) // train.affordable(_FITTING_CELLS // 8)
+        groups[sizes == 0] = -1
+        for group in np.setdiff1d(groups[rows.owners], [-1]):
+            own = train[groups[train.owners] == group][: train.affordable(_FITTING_CELLS)]
+            asked, model = groups[rows.owners] == group, self.likelihood.linear_baseline(len(own))
+            blocks = partial(self._blocks, np.flatnonzero(groups == group))
+            answers[asked] = self._answers(model, blocks, own, rows[asked])
+        return answers
+
+    def _blocks(self, tasks: Indices, rows: Rows) -> sparse.csr_matrix:
+        inputs = rows.inputs
+        count, width = inputs.shape
+        inputs *= np.repeat([self.slope, self.intercept], [width - 1, 1])
+        columns = np.searchsorted(tasks, rows.owners)[:, None] * width + np.arange(width)
+        parts = inputs.ravel(), columns.ravel(), width * np.arange(count + 1)
+        return sparse.csr_matrix(parts, (count, len(tasks) * width))
 
 
 def baselines(
-    train: Rows, test: Rows, likelihood: str, classes: bool, seed: int, progress: Progress | None
+    train: Rows,
+    test: Rows,
+    likelihood: Likelihood,
+    classes: bool,
+    seed: int,
+    progress: Progress | None,
 ) -> dict[str, Baseline]:
     """`base_rate`, `pooled` and `separate`. Classes cannot be pooled, and too many get none."""
-    values = len(train.tasks) if classes else 2 * (likelihood == "bernoulli")
-    kind, rng = _Labels(values, classes), np.random.default_rng(seed)
-    train, width = train.take(rng.permutation(len(train.labels))), train.tasks.inputs.shape[1]
+    count, rng = len(train.tasks) if classes else 0, np.random.default_rng(seed)
+    train, width = train[rng.permutation(len(train))], train.tasks.inputs.shape[1]
     folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS  # by the row, which tasks may share
-    some = train.take(slice(train.affordable(_TUNING_CELLS // (values if classes else 1))))
-    most = train.take(slice(train.affordable(_FITTING_CELLS)))
-    if classes and len(most.labels) * width * values > _MOST_CLASS_CELLS:
+    some = train[: train.affordable(_TUNING_CELLS // max(count, 1))]
+    most = train[: train.affordable(_FITTING_CELLS)]
+    if len(most) * width * count > _MOST_CLASS_CELLS:
         return {}
-    sample = "" if len(most.labels) == len(train.labels) else f", on {len(most.labels):,} rows"
+    sample = "" if len(most) == len(train) else f", on {len(most):,} rows"
 
-    def finished(description: str, learner: Learner, trial: "_Trial", rows: Rows) -> Baseline:
-        answers = learner(rows, test)
-        return Baseline(description, kind.losses(test.labels, answers, trial(learner)[1]), answers)
+    def split(rows: Rows) -> PredefinedSplit:
+        return PredefinedSplit(folds[rows.tasks.rows_of(rows.examples)])
 
-    pooled = _Trial(kind, some, folds)
-    base = finished("the same answer for every row", kind.base_rate, pooled, train)
+    def searched(model: Any, rows: Rows, **grid: Any) -> tuple[float, Any]:
+        search = GridSearchCV(model, grid, cv=split(rows), refit=False, error_score="raise")
+        return search.fit(rows).best_score_, replace(model, **search.best_params_)
+
+    def tuned(model: Any, rows: Rows, *scales: str) -> tuple[float, Any]:
+        """Each scale in turn, on a grid around it that moves while the best lies at its edge."""
+        best = -np.inf, model
+        for factors, name in product((_COARSE, _FINE), scales):
+            while True:
+                earlier, grid = best[0], getattr(best[1], name) * factors
+                best = searched(best[1], rows, **{name: grid})
+                if getattr(best[1], name) in grid[1:-1] or not best[0] > earlier + _PROGRESS:
+                    break
+        return best
+
+    def finished(description: str, model: Any, tuning: Rows, rows: Rows) -> Baseline:
+        rmse = _rmse(tuning, cross_val_predict(model, tuning, cv=split(tuning)))
+        predictions = model.fit(rows).predict(test)
+        return Baseline(description, model.losses(test, predictions, rmse), predictions)
+
+    base = finished("the same answer for every row", _BaseRate(likelihood, count), some, train)
     # Fits fail to converge only under penalties too weak to be chosen.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        best = pooled.tuned(partial(_linear, kind), [0.2])
+        score, best = tuned(_Linear(likelihood, count), some, "scale")
         if classes:
-            each = finished(f"a linear model for each class{sample}", best, pooled, most)
+            each = finished(f"a linear model for each class{sample}", best, some, most)
             return {"base_rate": base, "separate": each}
         name = "one linear model for all tasks"
         if width <= _WIDEST_FOR_TREES:
-            trees = min((partial(_trees, kind, leaves, seed) for leaves in _LEAVES), key=pooled)
-            if pooled(trees) < pooled(best):
+            tree_score, trees = searched(_Trees(likelihood, seed=seed), some, leaves=[4, 31])
+            if tree_score > score:
                 name, best = "one set of boosted trees for all tasks", trees
-        together = finished(name + sample, best, pooled, most)
+        pooled = finished(name + sample, best, some, most)
         if progress:
             progress(1, 2)
-        apart = _Trial(kind, _whole_tasks(train, rng), folds)
-        best = apart.tuned(partial(_each_task, kind), [0.2, 1.0])
-        each = finished("a linear model for each task", best, apart, train)
+        whole = _whole_tasks(train, rng)
+        _, best = tuned(_Separate(likelihood), whole, "intercept", "slope")
+        each = finished("a linear model for each task", best, whole, train)
     new = ~np.isin(test.owners, train.owners)
     each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
-    return {"base_rate": base, "pooled": together, "separate": each}
+    return {"base_rate": base, "pooled": pooled, "separate": each}
 
 
-class _Trial:
-    """Cross-validates learners on one set of folds, each learner once."""
-
-    def __init__(self, kind: _Labels, rows: Rows, folds: Indices) -> None:
-        self._kind, self._rows = kind, rows
-        self._folds = folds[rows.tasks.rows_of(rows.examples)]
-        self._results: dict[Learner, tuple[float, float]] = {}
-
-    def __call__(self, learner: Learner) -> tuple[float, float]:
-        """Its log loss, and the root mean square of its errors."""
-        if learner not in self._results:
-            rows, answers = self._rows, np.empty(len(self._folds))
-            for held in (self._folds == fold for fold in np.unique(self._folds)):
-                answers[held] = learner(rows.take(~held), rows.take(held))
-            spread = max(float(np.mean((rows.labels - answers) ** 2) ** 0.5), 1e-4)
-            self._results[learner] = self._kind.losses(rows.labels, answers, spread).mean(), spread
-        return self._results[learner]
-
-    def tuned(self, family: Callable[..., Array], scales: list[float]) -> Learner:
-        """Doubles or halves each scale in turn, for as long as that helps."""
-        learner = cache(lambda scales: partial(family, *scales))
-        best = tuple(scales)
-        for place, factor in product([*range(len(scales))][::-1] * 2, (_STEP, 1 / _STEP)):
-            for _ in range(_MOST_STEPS):
-                moved = (*best[:place], best[place] * factor, *best[place + 1 :])
-                if not self(learner(moved))[0] < self(learner(best))[0] - _PROGRESS:
-                    break
-                best = moved
-        return learner(best)
+def _rmse(rows: Rows, predictions: Array) -> float:
+    return float(np.mean((rows.labels - predictions) ** 2) ** 0.5)
 
 
 def _whole_tasks(train: Rows, rng: np.random.Generator) -> Rows:
     """A sample to tune on. The best penalty depends on a task's size, so none is cut short."""
     places = rng.permutation(len(train.tasks))[train.owners]
     last = np.searchsorted(np.bincount(places).cumsum(), train.affordable(_TUNING_CELLS))
-    return train.take(np.flatnonzero(places <= last)[: train.affordable(_FITTING_CELLS // 2)])
-
-
-def _penalised(kind: _Labels) -> Any:
-    """Its weights have the prior N(0, 1), so a column's scale sets its penalty."""
-    return LogisticRegression(solver="newton-cg", tol=1e-5) if kind.values else Ridge(tol=1e-6)
-
-
-def _linear(kind: _Labels, scale: float, train: Rows, test: Rows) -> Array:
-    return kind.answer(_penalised(kind), lambda rows: scale * rows.inputs, train, test)
-
-
-def _trees(kind: _Labels, leaves: int, seed: int, train: Rows, test: Rows) -> Array:
-    build = HistGradientBoostingClassifier if kind.values else HistGradientBoostingRegressor
-    # Early stopping sets rows aside, and needs both labels among them.
-    enough = min(train.labels.sum(), (1 - train.labels).sum()) if kind.values else len(train.labels)
-    estimator = build(
-        max_iter=300,
-        max_leaf_nodes=leaves,
-        l2_regularization=5.0,
-        early_stopping=bool(enough >= 20),
-        random_state=seed % 2**32,
-    )
-    return kind.answer(estimator, lambda rows: rows.inputs, train, test)
-
-
-def _each_task(kind: _Labels, slope: float, intercept: float, train: Rows, test: Rows) -> Array:
-    """Many tasks at a time, as one model with a block of columns for each."""
-    answers, most = kind.base_rate(train, test), train.affordable(_FITTING_CELLS // 8)
-    sizes = np.bincount(train.owners, minlength=len(train.tasks))
-    groups = np.where(sizes > 0, (sizes.cumsum() - sizes) // most, -1)
-    for group in np.setdiff1d(groups[test.owners], [-1]):
-        members, asked = np.flatnonzero(groups == group), groups[test.owners] == group
-        own = np.flatnonzero(groups[train.owners] == group)[: train.affordable(_FITTING_CELLS)]
-        code = partial(_blocks, members, (slope, intercept))
-        answers[asked] = kind.answer(_penalised(kind), code, train.take(own), test.take(asked))
-    return answers
-
-
-def _blocks(tasks: Indices, scales: Sequence[float], rows: Rows) -> sparse.csr_matrix:
-    inputs = rows.inputs
-    count, width = inputs.shape
-    inputs *= np.repeat(scales, [width - 1, 1])
-    columns = np.searchsorted(tasks, rows.owners)[:, None] * width + np.arange(width)
-    parts = inputs.ravel(), columns.ravel(), width * np.arange(count + 1)
-    return sparse.csr_matrix(parts, (count, len(tasks) * width))
+    return train[places <= last][: train.affordable(_FITTING_CELLS // 2)]

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ldr.data.roles import Examples, distinct
+from ldr.data.examples import Examples, distinct
 from ldr.data.table import Table
 from ldr.evaluation import intervals
 from ldr.evaluation.baselines import Rows, baselines
 from ldr.evaluation.intervals import Interval
 from ldr.evaluation.scores import Scores, trained_on
-from ldr.fitted.contents import Contents
+from ldr.fitted.state import ModelState
 from ldr.progress import Progress
 
 _FEWEST_TRAINING_ROWS = 10
@@ -25,6 +25,8 @@ _UNSEEN_OVERLAP = "If the model was trained on some of the scored rows, that can
 
 
 class Method(NamedTuple):
+    """The scores of the model or of a baseline."""
+
     description: str
     log_loss: Interval
     auc: Interval | None
@@ -34,6 +36,8 @@ class Method(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """The model beside whatever baselines could be fitted."""
+
     methods: dict[str, Method]
     """The model is `ldr`."""
     by_task: pd.DataFrame
@@ -45,10 +49,11 @@ class Comparison(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        rivals = [(m.excess, m.description) for m in self.methods.values() if m.excess]
-        if not rivals:
+        """One sentence on the model against the best baseline."""
+        others = [(m.excess, m.description) for m in self.methods.values() if m.excess]
+        if not others:
             return "The model was not compared with baselines."
-        (value, lower, upper), name = min(rivals)
+        (value, lower, upper), name = min(others)
         best, size = f"the best simple option, {name}", f"{abs(value):.2g} nats a row"
         won, lost = _OUTCOMES[self.shared]
         if lower > 0:
@@ -58,41 +63,42 @@ class Comparison(NamedTuple):
         return f"Too close to call: chance could explain the gap of {size} to {best}."
 
 
-def alone(model: Contents, scores: Scores, caveat: str) -> Comparison:
+def alone(model: ModelState, scores: Scores, caveat: str) -> Comparison:
+    """With no baselines, for the reason in the `caveat`."""
     rows = scores.rows
     own = _method(model, "this model", rows, rows["log_loss"], rows["prediction"])
-    shared = model.inference.architecture.sharing != "none" and len(model.tasks) > 1
+    shared = model.network.sharing.shares and len(model.tasks) > 1
     return Comparison({"ldr": own._replace(excess=None)}, scores.by_task, caveat, shared)
 
 
 def compare(
-    model: Contents, table: Table, scores: Scores, seed: int = 0, progress: Progress | None = None
+    model: ModelState, table: Table, scores: Scores, seed: int = 0, progress: Progress | None = None
 ) -> Comparison:
     """The `scores` are those that `evaluate` gave for this table."""
-    splits = model.schema.roles.examples(table).by_split()
+    splits = model.schema.layout.examples(table).by_split()
     if (train := splits.get("train")) is not None:  # not the tasks that the model was denied
         train = train.where(model.example_numbers(train) >= 0)
     if reason := _obstacle(model, scores, train):
         return alone(model, scores, reason)
     assert train is not None
-    rows, label = scores.rows, model.schema.label
-    classes, test = model.schema.roles.layout == "classes", splits["test"]
+    rows, likelihood = scores.rows, model.schema.likelihood
+    classes, test = model.schema.layout.exclusive, splits["test"]
     if classes:
         test = test.where(model.example_numbers(test) >= 0)
     ids = distinct(train.tasks).union(distinct(test.tasks))
 
-    def coded(part: Examples) -> Rows:
+    def encoded(part: Examples) -> Rows:
         numbers = ids.get_indexer(part.tasks).astype(np.int64)
         return Rows.of(model.schema.tasks(part, numbers, len(ids), warn=False), classes)
 
-    found = baselines(coded(train), coded(test), label.likelihood, classes, seed, progress)
+    found = baselines(encoded(train), encoded(test), likelihood, classes, seed, progress)
     if not found:
         return alone(model, scores, "There are too many classes and inputs to tune a baseline.")
     methods, by_task, _, shared = alone(model, scores, "")
     by_task, losses = by_task.set_index("task"), {}
-    for name, (description, coded_losses, answers) in found.items():
-        losses[name] = pd.Series(coded_losses + np.log(label.scale))
-        predictions = pd.Series(label.centre + label.scale * answers)
+    for name, (description, own_losses, answers) in found.items():
+        losses[name] = pd.Series(own_losses)
+        predictions = pd.Series(likelihood.unstandardise(answers))
         methods[name] = _method(model, description, rows, losses[name], predictions)
         by_task[f"{name}_log_loss"] = losses[name].groupby(rows["task"]).mean()
     if (fitted := rows["task"].isin(distinct(train.tasks))).any():
@@ -101,7 +107,7 @@ def compare(
     return Comparison(methods, by_task.reset_index(), _unfairness(model, train), shared)
 
 
-def _obstacle(model: Contents, scores: Scores, train: Examples | None) -> str | None:
+def _obstacle(model: ModelState, scores: Scores, train: Examples | None) -> str | None:
     if scores.overall["in_sample"]:
         return "Baselines need rows that the model was not trained on."
     if train is None:
@@ -113,13 +119,13 @@ def _obstacle(model: Contents, scores: Scores, train: Examples | None) -> str | 
         return "Every row is scored, so none is left to fit baselines to."
     if len(train) < _FEWEST_TRAINING_ROWS:
         return f"The file's {len(train)} training rows of known tasks are too few for baselines."
-    if model.schema.roles.layout == "classes" and len(distinct(train.tasks)) < len(model.tasks):
+    if model.schema.layout.exclusive and len(distinct(train.tasks)) < len(model.tasks):
         return "Baselines need training rows of all the classes that the model chooses among."
     return None
 
 
-def _unfairness(model: Contents, train: Examples) -> str | None:
-    learned = max(model.tasks["rows"].sum(), int(model.memory().get("rows", 0)))
+def _unfairness(model: ModelState, train: Examples) -> str | None:
+    learned = max(model.tasks["rows"].sum(), int(model.laplace_prior().get("rows", 0)))
     if learned == len(train) and trained_on(model, train):
         return None
     return (
@@ -129,15 +135,14 @@ def _unfairness(model: Contents, train: Examples) -> str | None:
 
 
 def _method(
-    model: Contents, description: str, rows: pd.DataFrame, losses: pd.Series, answers: pd.Series
+    model: ModelState, description: str, rows: pd.DataFrame, losses: pd.Series, answers: pd.Series
 ) -> Method:
-    labels, shared, auc, rmse = rows["label"], rows["row"], None, None
-    if model.schema.label.likelihood == "gaussian":
-        rmse = intervals.rmse(labels - answers, shared)
-    elif model.schema.roles.layout != "classes" and labels.nunique() > 1:
-        auc = intervals.auc(labels, answers, shared)
-    excess = intervals.mean(losses - rows["log_loss"], shared)
-    return Method(description, intervals.mean(losses, shared), auc, rmse, excess)
+    groups, metrics = rows["row"], dict.fromkeys(intervals.METRICS)
+    if not model.schema.layout.exclusive:
+        name = model.schema.likelihood.metric
+        metrics[name] = intervals.METRICS[name](rows["label"], answers, groups)
+    excess = intervals.mean(losses - rows["log_loss"], groups)
+    return Method(description, intervals.mean(losses, groups), excess=excess, **metrics)
 
 
 def _gains(gains: pd.Series, tasks: pd.Series) -> pd.DataFrame:

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
-from ldr.data.roles import Examples
-from ldr.data.tasks import Indices, Tasks
-from ldr.fitted import predictions
-from ldr.fitted.contents import Contents
+from ldr.data.examples import Examples
+from ldr.data.layouts.classes import exactly_one
 from ldr.fitted.final_pass import solve
-from ldr.fitted.store import HeadStore
+from ldr.fitted.state import ModelState
+from ldr.likelihoods.predictive import Predictive
+from ldr.nn.predictor import Predictor
+from ldr.nn.store import HeadStore
 from ldr.progress import Progress
+from ldr.ragged.tasks import Indices, Tasks
 
 _TRIALS, _MOST_REPEATS = 100, 10
 _MOST_EXAMPLES = _MOST_QUERIES = 256
@@ -31,7 +32,7 @@ class _Split(NamedTuple):
 
 
 def curve(
-    model: Contents, examples: Examples, seed: int = 0, progress: Progress | None = None
+    model: ModelState, examples: Examples, seed: int = 0, progress: Progress | None = None
 ) -> pd.DataFrame:
     """A row for each number of `examples`: the mean over tasks of `log_loss`, and its `stderr`.
 
@@ -41,7 +42,7 @@ def curve(
     """
     local, ids = pd.factorize(examples.tasks)
     tasks = model.schema.tasks(examples, local.astype(np.int64), len(ids), warn=False)
-    rng, classes = np.random.default_rng(seed), model.schema.roles.layout == "classes"
+    rng, classes = np.random.default_rng(seed), model.schema.layout.exclusive
     ways = min(_WAYS, len(ids)) if classes else 1
     repeats = min(math.ceil(_TRIALS * ways / len(ids)), _MOST_REPEATS)
     trials = [
@@ -84,26 +85,30 @@ def _trials(
 
 
 def _scores(
-    model: Contents, tasks: Tasks, trials: list[list[_Split]], count: int, classes: bool
+    model: ModelState, tasks: Tasks, trials: list[list[_Split]], count: int, classes: bool
 ) -> pd.DataFrame:
     """Each task's scores in each trial."""
     support = _posed(tasks, [[s.support[:count] for s in trial] for trial in trials], classes)
     query = _posed(tasks, [[s.query for s in trial] for trial in trials], classes)
-    packed, _ = solve(model.inference, model.weights, support)
-    model = replace(model, heads=HeadStore.holding(model.inference.architecture, packed))
+    packed, _ = solve(model.network, model.weights, support)
+    predictor = Predictor(model.network, model.weights, HeadStore.holding(model.network, packed))
+    labels = model.schema.likelihood.unstandardise(query.labels.double())
+
+    def statistic(predictive: Predictive, places: torch.Tensor) -> list[torch.Tensor]:
+        return [predictive.mean if classes else -predictive.log_prob(labels[places])]
+
     owners = np.where(support.lengths > 0, np.arange(len(support)), -1)
-    statistic = predictions.mean if classes else predictions.log_loss
-    values = predictions.each_example(model, query, owners, statistic)[0]
+    values = predictor.each_example(query, owners, statistic)[0]
     rows, ways = [], len(trials[0])
     for trial, part in zip(trials, np.split(values, query.offsets[ways:-1:ways]), strict=True):
         truth = np.repeat(np.arange(ways), [len(split.query) for split in trial])
         if classes:
-            chances = predictions.exactly_one(part.reshape(ways, -1))
+            chances = exactly_one(part.reshape(ways, -1))
             best = np.isclose(chances, chances.max(0))  # a tie is a guess
             picked = truth, np.arange(len(truth))
             scores = {"log_loss": -np.log(chances[picked]), "accuracy": best[picked] / best.sum(0)}
         else:
-            scores = {"log_loss": part + math.log(model.schema.label.scale)}
+            scores = {"log_loss": part}
         rows += [
             {"task": split.task, "examples": min(count, len(split.support))}
             | {name: value[truth == way].mean() for name, value in scores.items()}
@@ -121,5 +126,5 @@ def _posed(tasks: Tasks, trials: list[list[Indices]], classes: bool) -> Tasks:
             examples.append(pooled)
             labels.append(np.isin(pooled, own) if classes else tasks.labels.numpy()[pooled])
     owners = np.repeat(np.arange(len(examples)), list(map(len, examples)))
-    coded, rows = torch.tensor(np.concatenate(labels)).float(), np.concatenate(examples)
-    return Tasks.group(tasks.inputs, coded, owners, len(examples), tasks.rows_of(rows))
+    encoded, rows = torch.tensor(np.concatenate(labels)).float(), np.concatenate(examples)
+    return Tasks.group(tasks.inputs, encoded, owners, len(examples), tasks.rows_of(rows))

@@ -6,40 +6,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import NDArray
-from scipy import stats
 
 from ldr.errors import printable
-from ldr.evaluation.anatomy import features_in_use
+from ldr.evaluation.diagnostics import features_in_use
+from ldr.likelihoods.calibration import Curve
 
 _OURS, _WORSE = "#1f6fb2", "#c0392b"
-_RIVALS = {"base_rate": "#999999", "pooled": "#d98e04", "separate": "#2e8b57"}
+_BASELINES = {"base_rate": "#999999", "pooled": "#d98e04", "separate": "#2e8b57"}
 _BINS, _NAMED_TASKS, _NAME_LENGTH, _MOST_BARS = 10, 12, 20, 24
 _Z = 1.645
 
 
-def calibration(rows: pd.DataFrame, likelihood: str) -> Figure:
-    """`rows` are those of `Scores`."""
-    figure, axes = _figure("predicted probability", "observed rate")
-    if "chance" in rows:
-        chances, hits = rows["chance"], rows["prediction"] == rows["label"]
-    else:
-        chances, hits = rows["prediction"], rows["label"]
-    if likelihood == "bernoulli":
-        bins = (chances.rank(method="min") - 1) * min(_BINS, len(rows) // 20 + 1) // len(rows)
-        promised, seen = (
-            chances.groupby(bins).mean().to_numpy(),
-            hits.groupby(bins).mean().to_numpy(),
-        )
-        counts = bins.groupby(bins).size().to_numpy()
-    else:
-        promised, counts = np.linspace(0.1, 0.9, 9), np.array(len(rows))
-        scores = ((hits - chances) / rows["std"]).abs().to_numpy()
-        seen = np.array([np.mean(scores < edge) for edge in stats.norm.ppf(0.5 + promised / 2)])
-        axes.set(xlabel="level of the predictive interval", ylabel="share of labels inside it")
-    jeffreys = stats.beta(seen * counts + 0.5, (1 - seen) * counts + 0.5)
-    axes.vlines(promised, jeffreys.ppf(0.05), jeffreys.ppf(0.95), color=_OURS, linewidth=1)
-    axes.plot(promised, seen, "o", color=_OURS, markersize=4)
-    axes.axline((promised[0], promised[0]), slope=1, color="gray", linestyle="--", linewidth=1)
+def calibration(curve: Curve) -> Figure:
+    """A reliability diagram."""
+    figure, axes = _figure(*curve.titles)
+    axes.vlines(curve.predicted, curve.lower, curve.upper, color=_OURS, linewidth=1)
+    axes.plot(curve.predicted, curve.observed, "o", color=_OURS, markersize=4)
+    first = curve.predicted[0]
+    axes.axline((first, first), slope=1, color="gray", linestyle="--", linewidth=1)
     return figure
 
 
@@ -49,7 +33,7 @@ def by_size(by_task: pd.DataFrame) -> Figure:
     sizes, rows = by_task["training_rows"], by_task["rows"]
     bins = (sizes.rank(method="min") - 1) * _BINS // len(sizes)
     x = sizes.groupby(bins).median()
-    for name, colour in {**_RIVALS, "ldr": _OURS}.items():
+    for name, colour in {**_BASELINES, "ldr": _OURS}.items():
         if (column := "log_loss" if name == "ldr" else f"{name}_log_loss") in by_task:
             mean = (by_task[column] * rows).groupby(bins).sum() / rows.groupby(bins).sum()
             axes.plot(x, mean, "o-", color=colour, markersize=4, label=name.replace("_", " "))
@@ -65,7 +49,8 @@ def by_size(by_task: pd.DataFrame) -> Figure:
     return figure
 
 
-def layout(places: pd.DataFrame, worse: pd.Index) -> Figure:
+def task_map(places: pd.DataFrame, worse: pd.Index) -> Figure:
+    """Tasks on their first two principal components, with those made `worse` marked."""
     figure, axes = _figure("first direction in which tasks differ", "second direction")
     few, marked = len(places) <= _NAMED_TASKS, places[places.index.isin(worse)]
     size = float(np.clip(4000 / len(places), 5, 36))
@@ -90,6 +75,7 @@ def layout(places: pd.DataFrame, worse: pd.Index) -> Figure:
 
 
 def features(variances: NDArray[np.float64]) -> Figure:
+    """The variance that each combination of features adds."""
     figure, axes = _figure("independent combination of features", "variance that it adds")
     numbers, used = np.arange(1, min(len(variances), _MOST_BARS) + 1), features_in_use(variances)
     axes.bar(numbers, variances[:_MOST_BARS], color=np.where(numbers <= used, _OURS, "#bbbbbb"))
@@ -99,6 +85,7 @@ def features(variances: NDArray[np.float64]) -> Figure:
 
 
 def few_shot(curve: pd.DataFrame) -> Figure:
+    """Held-out tasks' loss against their examples."""
     figure, axes = _figure("examples of a task that training never saw", "log loss")
     places = np.arange(len(curve))
     axes.errorbar(places, curve["log_loss"], _Z * curve["stderr"].fillna(0), fmt="o-", color=_OURS)

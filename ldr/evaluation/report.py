@@ -12,18 +12,21 @@ from matplotlib.figure import Figure
 
 from ldr.data.table import Table
 from ldr.errors import counted, printable
-from ldr.evaluation import anatomy, figures
+from ldr.evaluation import diagnostics, figures
 from ldr.evaluation.comparison import Comparison
 from ldr.evaluation.scores import Scores
-from ldr.fitted.contents import Contents
+from ldr.fitted.state import ModelState
 
 START = "<!DOCTYPE html>\n<!-- ldr evaluate -->"
 
 _FEWEST_LISTED, _MOST_LISTED = 10, 25
 
 
-def render(model: Contents, table: Table, scores: Scores, comparison: Comparison, run: str) -> str:
-    inputs = anatomy.probe(model, model.schema.roles.examples(table).table)
+def render(
+    model: ModelState, table: Table, scores: Scores, comparison: Comparison, run: str
+) -> str:
+    """The report's HTML."""
+    inputs = diagnostics.probe(model, model.schema.layout.examples(table).table)
     by_task = comparison.by_task
     if "gain" in by_task:
         ranked = by_task.dropna(subset="gain").sort_values(
@@ -32,8 +35,8 @@ def render(model: Contents, table: Table, scores: Scores, comparison: Comparison
     else:
         ranked = by_task.sort_values("log_loss", ascending=False).assign(worse=False)
     worse = pd.Index(ranked["task"][ranked["worse"]])
-    places = anatomy.layout(model, inputs, worse[:_MOST_LISTED])
-    variances = anatomy.feature_variances(model, inputs)
+    places = diagnostics.task_map(model, inputs, worse[:_MOST_LISTED])
+    variances = diagnostics.feature_variances(model, inputs)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -44,18 +47,18 @@ def render(model: Contents, table: Table, scores: Scores, comparison: Comparison
         source=table.source,
         overall=scores.overall,
         comparison=comparison,
-        numeric=model.schema.label.likelihood == "gaussian",
-        unit="label" if model.schema.roles.layout == "wide" else "row",
+        likelihood=model.schema.likelihood,
+        unit="label" if model.schema.layout.shares_rows else "row",
         listed=ranked.head(min(max(len(worse), _FEWEST_LISTED), _MOST_LISTED)).to_dict("records"),
         ranked=len(ranked),
         worse=len(worse),
         behind=int((by_task["gain"] < 0).sum()) if "gain" in by_task else None,
-        calibration=figures.calibration(scores.rows, model.schema.label.likelihood),
+        calibration=figures.calibration(model.schema.likelihood.calibration(scores.rows)),
         by_size=figures.by_size(by_task),
-        layout=figures.layout(places, worse),
+        task_map=figures.task_map(places, worse),
         laid_out=(len(places), len(model.tasks)),
         features=figures.features(variances) if len(variances) else None,
-        in_use=(anatomy.features_in_use(variances), len(variances)),
+        in_use=(diagnostics.features_in_use(variances), len(variances)),
     )
 
 

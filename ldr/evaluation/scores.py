@@ -5,31 +5,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import accuracy_score, brier_score_loss, roc_auc_score
+from torch import Tensor
 
-from ldr.data.roles import Examples, distinct
+from ldr.data.examples import Examples, distinct
+from ldr.data.layouts.base import COLUMNS, summary
+from ldr.data.layouts.classes import class_odds
 from ldr.data.table import Table
 from ldr.errors import LDRError
-from ldr.fitted import predictions
-from ldr.fitted.contents import Contents
+from ldr.fitted.state import ModelState
+from ldr.likelihoods.predictive import Predictive
 from ldr.progress import Progress
 
 log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
+    """A model's scores on some examples."""
+
     overall: dict[str, Any]
     """Ready for JSON. A score that is undefined is `None`."""
     by_task: pd.DataFrame
     rows: pd.DataFrame
-    """Each example's `task`, `row`, `label`, `prediction` and `log_loss`."""
+    """Each example's `task`, `row`, `label`, `prediction` and `log_loss`. For classes, the label
+    is whether the most probable class is right, and the prediction is its probability."""
 
 
 def evaluate(
-    model: Contents, table: Table, every_row: bool = False, progress: Progress | None = None
+    model: ModelState, table: Table, every_row: bool = False, progress: Progress | None = None
 ) -> Scores:
     """Score the `test` rows; or all labelled rows, if asked or if the table has no split."""
-    examples = model.schema.roles.examples(table)
+    examples = model.schema.layout.examples(table)
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled rows to score.")
     if every_row or examples.splits[0] == "all":
@@ -47,13 +52,14 @@ def evaluate(
 
 
 def score(
-    model: Contents,
+    model: ModelState,
     examples: Examples,
     split: str,
     in_sample: bool,
     progress: Progress | None = None,
 ) -> Scores:
-    classes = model.schema.roles.layout == "classes"
+    """`split` and `in_sample` only describe the examples."""
+    classes = model.schema.layout.exclusive
     rows = (_classified if classes else _predicted)(model, examples, progress)
     by_task = rows.groupby("task", sort=False).agg(
         rows=("label", "size"), known_task=("known_task", "first"), log_loss=("log_loss", "mean")
@@ -68,47 +74,32 @@ def score(
         "unknown_tasks": int((~by_task["known_task"]).sum()),
     }
     if classes:
-        by_task["accuracy"] = (rows["prediction"] == rows["label"]).groupby(rows["task"]).mean()
-        overall["accuracy"] = float(accuracy_score(rows["label"], rows["prediction"]))
-        return Scores(overall, by_task.reset_index(), rows)
-    labels, means = rows["label"], rows["prediction"]
-    overall |= {"mean_label": float(labels.mean()), "mean_prediction": float(means.mean())}
-    if model.schema.label.likelihood == "bernoulli":
-        by_task["auc"] = auc = _auc_by_task(rows)
-        overall["auc"] = float(roc_auc_score(labels, means)) if labels.nunique() > 1 else None
-        overall["mean_task_auc"] = float(auc.mean()) if auc.count() else None
-        overall["tasks_with_auc"] = int(auc.count())
-        overall["brier"] = float(brier_score_loss(labels, means.clip(0, 1), pos_label=1))
-        overall["accuracy"] = float(accuracy_score(labels, means > 0.5))
+        added = {"accuracy": float(rows["label"].mean())}
+        by_task["accuracy"] = rows["label"].groupby(rows["task"]).mean()
     else:
-        squares = (labels - means) ** 2
-        by_task["rmse"] = squares.groupby(rows["task"]).mean() ** 0.5
-        overall["rmse"] = float(np.sqrt(squares.mean()))
-        overall["coverage_90"] = float(labels.between(rows["lower"], rows["upper"]).mean())
-    return Scores(overall, by_task.reset_index(), rows)
+        overall |= {f"mean_{name}": float(rows[name].mean()) for name in ("label", "prediction")}
+        added, columns = model.schema.likelihood.scores(rows)
+        by_task = by_task.assign(**columns)
+    return Scores(overall | added, by_task.reset_index(), rows)
 
 
-def _predicted(model: Contents, examples: Examples, progress: Progress | None) -> pd.DataFrame:
-    numbers, label = model.example_numbers(examples), model.schema.label
+def _predicted(model: ModelState, examples: Examples, progress: Progress | None) -> pd.DataFrame:
+    numbers = model.example_numbers(examples)
     tasks = model.schema.tasks(examples, numbers + 1, len(model.tasks) + 1)
-    *values, loss = predictions.each_example(
-        model,
-        tasks,
-        np.arange(-1, len(model.tasks)),
-        lambda *rows: predictions.summary(*rows) + predictions.log_loss(*rows),
-        progress,
+    labels = model.schema.likelihood.unstandardise(tasks.labels.double())
+
+    def with_loss(predictive: Predictive, places: Tensor) -> list[Tensor]:
+        return [*summary(predictive, places), -predictive.log_prob(labels[places])]
+
+    values = model.predictor.each_example(
+        tasks, np.arange(-1, len(model.tasks)), with_loss, progress
     )
-    columns = {
-        "task": examples.tasks,
-        "row": examples.rows,
-        "known_task": numbers >= 0,
-        "label": label.centre + label.scale * tasks.labels.double().numpy(),
-        "log_loss": loss + np.log(label.scale),
-    }
-    return pd.DataFrame(columns | predictions.in_label_units(model, np.stack(values)))
+    columns = {"task": examples.tasks, "row": examples.rows, "known_task": numbers >= 0}
+    predicted = dict(zip((*COLUMNS, "log_loss"), values, strict=True))
+    return pd.DataFrame(columns | {"label": labels.numpy()} | predicted)
 
 
-def _classified(model: Contents, examples: Examples, progress: Progress | None) -> pd.DataFrame:
+def _classified(model: ModelState, examples: Examples, progress: Progress | None) -> pd.DataFrame:
     """N-way scores among all the model's classes."""
     numbers = model.example_numbers(examples)
     if (numbers < 0).all():
@@ -120,24 +111,16 @@ def _classified(model: Contents, examples: Examples, progress: Progress | None) 
         log.warning(f"{unknown:,} rows are of classes that the model lacks, and are not scored.")
     examples, numbers = examples.where(numbers >= 0), numbers[numbers >= 0]
     inputs, owners = model.schema.inputs(examples.table), np.arange(len(model.tasks))
-    best, (chance, loss) = np.zeros_like(numbers), np.zeros((2, len(numbers)))
-    for rows, odds in predictions.class_odds(model, inputs, owners, progress):
-        best[rows], chance[rows] = odds.argmax(0), odds.max(0) / odds.sum(0)
-        loss[rows] = -np.log(np.take_along_axis(odds, numbers[None, rows], 0)[0] / odds.sum(0))
-    columns = {"task": examples.tasks, "known_task": True, "label": numbers, "prediction": best}
-    return pd.DataFrame(columns | {"row": examples.rows, "chance": chance, "log_loss": loss})
+    right, probability, loss = np.zeros((3, len(numbers)))
+    for rows, odds in class_odds(model.predictor, inputs, owners, progress):
+        probabilities = odds / odds.sum(0)
+        right[rows], probability[rows] = odds.argmax(0) == numbers[rows], probabilities.max(0)
+        loss[rows] = -np.log(np.take_along_axis(probabilities, numbers[None, rows], 0)[0])
+    columns = {"task": examples.tasks, "row": examples.rows, "known_task": True, "label": right}
+    return pd.DataFrame(columns | {"prediction": probability, "log_loss": loss})
 
 
-def _auc_by_task(rows: pd.DataFrame) -> pd.Series:
-    """Mann and Whitney's statistic for all tasks at once. NaN where a task has one class."""
-    groups = rows.groupby("task")
-    positive = groups["label"].sum()
-    pairs = positive * (groups.size() - positive)
-    ranks = (groups["prediction"].rank() * rows["label"]).groupby(rows["task"]).sum()
-    return (ranks - positive * (positive + 1) / 2) / pairs.where(pairs > 0)
-
-
-def trained_on(model: Contents, examples: Examples) -> bool:
+def trained_on(model: ModelState, examples: Examples) -> bool:
     """Whether most rows belong to tasks whose rows here are exactly some that they learned from."""
     if not len(examples):
         return False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import torch
@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.files import replacing
-from ldr.fitted.contents import Contents
-from ldr.fitted.rivals import Rivals
-from ldr.fitted.store import HeadStore
+from ldr.fitted.negatives import SyntheticNegatives
+from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
-from ldr.model.architecture import Architecture
+from ldr.nn.network import Network
+from ldr.nn.store import HeadStore, packed_sizes
 
 VERSION = 1
 FOLDER = "model"
@@ -29,9 +29,11 @@ _MANIFEST = "model.json"
 _TASK_COLUMNS = ("rows", "evidence", "digest")
 
 File = dict[str, Tensor]
+Model = TypeVar("Model", bound=ModelState)
 
 
-def write_model(model: Contents, directory: Path) -> None:
+def write_model(model: ModelState, directory: Path) -> None:
+    """To `directory/model`, by way of a draft beside it."""
     target = directory / FOLDER
     if target.is_dir() and any(target.iterdir()) and not (target / _MANIFEST).exists():
         raise LDRError(f"{target} holds something other than a model. Save to another folder.")
@@ -46,7 +48,10 @@ def write_model(model: Contents, directory: Path) -> None:
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
-def read_model(directory: Path, backbone: nn.Module | None = None) -> Contents:
+def read_model(
+    kind: type[Model], directory: Path, backbone: nn.Module | None, solver: str
+) -> Model:
+    """The `solver` is a choice of the process, and so is never saved."""
     folder = directory if (directory / _MANIFEST).is_file() else directory / FOLDER
     manifest = _read_manifest(folder / _MANIFEST, directory)
 
@@ -56,19 +61,25 @@ def read_model(directory: Path, backbone: nn.Module | None = None) -> Contents:
         except (OSError, SafetensorError) as error:
             raise LDRError(f"{folder / name} is missing or damaged: {error}") from error
 
-    return _assemble(manifest, open_file, backbone)
+    return _assemble(kind, manifest, open_file, backbone, solver)
 
 
-def to_plain(model: Contents) -> dict[str, Any]:
+def to_plain(model: ModelState) -> dict[str, Any]:
     """The same files as text and tensors, for a checkpoint."""
     return {"manifest": json.dumps(_manifest(model)), "files": dict(_files(model))}
 
 
-def from_plain(saved: dict[str, Any], backbone: nn.Module | None = None) -> Contents:
+def from_plain(
+    kind: type[Model], saved: dict[str, Any], backbone: nn.Module | None, solver: str
+) -> Model:
+    """The inverse of `to_plain`."""
+    manifest = json.loads(saved["manifest"])
+    _check_version(manifest["format_version"], "This model")
+
     def open_file(name: str) -> Callable[[], File]:
         return {key: tensor.cpu() for key, tensor in saved["files"][name].items()}.copy
 
-    return _assemble(json.loads(saved["manifest"]), open_file, backbone)
+    return _assemble(kind, manifest, open_file, backbone, solver)
 
 
 @dataclass
@@ -86,21 +97,21 @@ class _MappedFile:
         return self.tensors
 
 
-def _manifest(model: Contents) -> dict[str, Any]:
+def _manifest(model: ModelState) -> dict[str, Any]:
     return {
         "format_version": VERSION,
-        "architecture": model.inference.architecture.to_json(),
-        "posterior": model.inference.posterior,
+        "architecture": model.network.to_json(),
+        "posterior": model.network.inference.posterior,
         "draws": model.heads.draws,
         "chunk_tasks": model.heads.chunk_tasks,
-        "reach": model.reach,
+        "reach": model.input_norm_quantile,
         "settings": model.settings,
         "schema": model.schema.to_json(),
         "task_ids": model.tasks.index.tolist(),
     }
 
 
-def _files(model: Contents) -> Iterator[tuple[str, File]]:
+def _files(model: ModelState) -> Iterator[tuple[str, File]]:
     def apart(tensors: File) -> File:  # safetensors refuses tensors that share memory
         return {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
 
@@ -108,40 +119,45 @@ def _files(model: Contents) -> Iterator[tuple[str, File]]:
     columns["submissions"] = model.submissions
     yield "tasks.safetensors", {name: torch.tensor(values) for name, values in columns.items()}
     yield "weights.safetensors", apart(model.weights)
-    yield "memory.safetensors", apart(model.memory())
-    if model.rivals:
-        yield "rivals.safetensors", apart(model.rivals._asdict())
-    if backbone := model.inference.architecture.backbone:
-        yield "backbone.safetensors", apart(backbone.module.state_dict())
+    yield "memory.safetensors", apart(model.laplace_prior())
+    if model.negatives:
+        yield "rivals.safetensors", apart(model.negatives._asdict())
+    if (encoder := model.network.encoder).to_json():
+        yield "backbone.safetensors", apart(encoder.saved_state())
     for number, chunk in enumerate(model.heads.chunks):
         yield _chunk_name(number), {"heads": chunk().contiguous()}
 
 
 def _assemble(
+    kind: type[Model],
     manifest: dict[str, Any],
     open_file: Callable[[str], Callable[[], File]],
     backbone: nn.Module | None,
-) -> Contents:
-    architecture = Architecture.from_json(manifest["architecture"], backbone)
+    solver: str,
+) -> Model:
+    schema, settings = Schema.from_json(manifest["schema"]), manifest["settings"]
+    inference = HeadInference(schema.likelihood, manifest["posterior"], solver=solver)
+    network = Network.from_json(
+        manifest["architecture"], inference, settings["deviation"], backbone
+    )
     weights, columns = open_file("weights.safetensors")(), open_file("tasks.safetensors")()
-    if architecture.backbone:
-        architecture.backbone.restore(open_file("backbone.safetensors")(), weights)
+    if network.encoder.to_json():
+        network.encoder.restore(open_file("backbone.safetensors")(), weights)
     ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
     names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
     chunks = [partial(_heads, open_file(name)) for name in names]
-    schema = Schema.from_json(manifest["schema"])
-    classes = schema.roles.layout == "classes"
-    return Contents(
+    classes = schema.layout.exclusive
+    return kind(
         schema=schema,
-        inference=HeadInference(architecture, manifest["posterior"]),
+        network=network,
         weights=weights,
         tasks=pd.DataFrame({name: columns[name].numpy() for name in _TASK_COLUMNS}, index=ids),
-        heads=HeadStore(architecture, manifest["draws"], chunk_tasks, chunks),
+        heads=HeadStore(packed_sizes(network), manifest["draws"], chunk_tasks, chunks),
         submissions=columns["submissions"].numpy(),
-        reach=manifest["reach"],
-        rivals=Rivals(**open_file("rivals.safetensors")()) if classes else None,
-        settings=manifest["settings"],
-        memory=open_file("memory.safetensors"),
+        input_norm_quantile=manifest["reach"],
+        negatives=SyntheticNegatives(**open_file("rivals.safetensors")()) if classes else None,
+        settings=settings,
+        laplace_prior=open_file("memory.safetensors"),
     )
 
 
@@ -163,13 +179,17 @@ def _read_manifest(path: Path, directory: Path) -> dict[str, Any]:
         version = int(manifest["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LDRError(f"{path} is damaged or unreadable: {error}") from error
-    if version > VERSION:
-        raise LDRError(
-            f"{path} has format version {version}, and this ldr reads up to {VERSION}. Upgrade ldr."
-        )
+    _check_version(version, str(path))
     if manifest.pop("checksum", None) != _manifest_checksum(manifest):
         raise LDRError(f"{path} is damaged: it has changed since it was saved.")
     return manifest
+
+
+def _check_version(version: int, what: str) -> None:
+    if version > VERSION:
+        raise LDRError(
+            f"{what} has format version {version}, and this ldr reads up to {VERSION}. Upgrade ldr."
+        )
 
 
 def _chunk_name(number: int) -> str:

@@ -15,15 +15,15 @@ from torch import Tensor
 
 _OPTIMISING, _BURN_IN = 0.1, 0.3  # shares of a sampler's steps
 FRICTION = 0.01  # the share of the momentum that a step replaces with noise
-AGITATION = math.sqrt(FRICTION * (2 - FRICTION))  # the noise that keeps its variance at one
-MEMORY, _ADAM_MEMORY = 0.99, 0.9
+NOISE_SCALE = math.sqrt(FRICTION * (2 - FRICTION))  # the noise that keeps its variance at one
+DECAY, _ADAM_DECAY = 0.99, 0.9  # of running means
 # A target of exactly one would shrink the step for ever.
 TARGET_TEMPERATURE = 1.1
 # How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
 _ADAPTING, _SETTLED = (0.01, 0.02), (0.002, 0.005)
 _FIRST_STEP = 0.1
 LARGEST_STEP = 0.15  # twice this biases the scales, before the temperature shows it
-LARGEST_KICK = 20.0
+LARGEST_MOMENTUM_UPDATE = 20.0
 
 
 class State(NamedTuple):
@@ -34,8 +34,8 @@ class State(NamedTuple):
     """The running mean of the squared gradient."""
     step_size: Float[Tensor, "c 1"]
     temperature: Float[Tensor, "c 1"]
-    """The running mean of the squared momentum: near one when the sampler is accurate."""
-    refuge: Float[Tensor, "c p"]
+    """The running mean of the kinetic temperature: near one when the sampler is accurate."""
+    last_finite: Float[Tensor, "c p"]
     """The last position at which the loss was finite."""
     divergences: Int[Tensor, "c 1"]
 
@@ -100,10 +100,10 @@ def advance(
 def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tensor:
     """For each step: how fast the mass and the momentum follow the gradient, and the step size."""
     step = torch.arange(schedule.steps, dtype=torch.float64).unsqueeze(1)
-    memories = step.new_tensor([MEMORY, _ADAM_MEMORY])
-    averaging = (1 - memories) / (1 - memories ** (step + 1))  # free of start-up bias
-    decay = (1 + torch.cos(math.pi * step / schedule.optimising)) / 2
-    rates = torch.cat([averaging, decay * schedule.learning_rate / _FIRST_STEP], dim=1)
+    decays = step.new_tensor([DECAY, _ADAM_DECAY])
+    averaging = (1 - decays) / (1 - decays ** (step + 1))  # free of start-up bias
+    cosine = (1 + torch.cos(math.pi * step / schedule.optimising)) / 2
+    rates = torch.cat([averaging, cosine * schedule.learning_rate / _FIRST_STEP], dim=1)
     for start, (mass, size) in ((schedule.optimising, _ADAPTING), (schedule.burn_in, _SETTLED)):
         rates[max(start, schedule.optimising) :] = step.new_tensor([mass, 0, size])
     return rates.to(device, dtype)
@@ -125,12 +125,12 @@ def move(
     else:
         moved = _langevin(moved, gradient, noise, step_rate)
     return state._replace(
-        position=torch.where(good, moved.position, state.refuge),
+        position=torch.where(good, moved.position, state.last_finite),
         momentum=torch.where(good, moved.momentum, 0.0),
         mass=torch.where(good, moved.mass, state.mass),
         step_size=torch.where(good, moved.step_size, state.step_size / 2),
         temperature=torch.where(good, moved.temperature, state.temperature),
-        refuge=torch.where(good, state.position, state.refuge),
+        last_finite=torch.where(good, state.position, state.last_finite),
         divergences=state.divergences + ~good,
     )
 
@@ -146,19 +146,21 @@ def _langevin(state: State, gradient: Tensor, noise: Tensor, step_rate: Tensor) 
     """One BAOAB step with a diagonal mass; momenta are in units of sqrt(mass).
 
     In equilibrium the mean squared gradient is the mean curvature plus the batch noise, so as
-    a mass it keeps both in check. What heat remains shows in the momenta, and sets the step size.
+    a mass it keeps both in check. What noise remains raises the kinetic temperature, the mean
+    squared momentum, and that sets the step size.
     """
     scale = state.mass.clamp(min=1).rsqrt_()  # the prior alone has curvature one
-    kick = (gradient * scale).clamp_(-LARGEST_KICK, LARGEST_KICK)
-    before = torch.addcmul(state.momentum, state.step_size, kick)
-    after = torch.add((1 - FRICTION) * before, noise, alpha=AGITATION)
+    update = (gradient * scale).clamp_(-LARGEST_MOMENTUM_UPDATE, LARGEST_MOMENTUM_UPDATE)
+    before = torch.addcmul(state.momentum, state.step_size, update)
+    after = torch.add((1 - FRICTION) * before, noise, alpha=NOISE_SCALE)
     position = torch.addcmul(state.position, scale * state.step_size, before + after, value=0.5)
 
-    heat = after.square().mean(-1, keepdim=True)
-    step_size = state.step_size * torch.exp(step_rate * (TARGET_TEMPERATURE - heat).clamp(min=-1))
+    temperature = after.square().mean(-1, keepdim=True)
+    room = (TARGET_TEMPERATURE - temperature).clamp(min=-1)
+    step_size = state.step_size * torch.exp(step_rate * room)
     return state._replace(
         position=position,
         momentum=after,
         step_size=step_size.clamp(max=LARGEST_STEP),
-        temperature=torch.lerp(state.temperature, heat, 1 - MEMORY),
+        temperature=torch.lerp(state.temperature, temperature, 1 - DECAY),
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ldr.model.batch import Batch
+from ldr.ragged.batch import Batch
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ldr.model.likelihoods import Likelihood, Targets
+from ldr.likelihoods.base import Likelihood, Targets, Weights
 
 
 class Regression(NamedTuple):
@@ -31,6 +31,7 @@ class Regression(NamedTuple):
         return self.targets.weight * self.likelihood.curvature(z, self.targets)
 
     def select(self, heads: Tensor | slice) -> "Regression":
+        """The regressions of these heads alone."""
         value, weight, extras = self.targets
         targets = Targets(value[heads], weight[heads], tuple(x[heads] for x in extras))
         return Regression(self.likelihood, targets, self.offset[heads], self.design[heads])
@@ -64,11 +65,10 @@ def pose(
     design: Float[Tensor, "c tasks m n"],
     labels: Float[Tensor, "tasks m"],
     mask: Float[Tensor, "tasks m"],
-    noise: Float[Tensor, " c"] | None = None,
+    weights: Weights,
 ) -> tuple[Regression, Tensor]:
     """The regression of every chain and task, and the constant that each one's evidence lacks."""
-    noise = None if noise is None else noise.view(-1, 1, 1)
-    (value, weight, extras), constant = likelihood.targets(labels, mask, noise)
+    (value, weight, extras), constant = likelihood.targets(labels, mask, weights)
     dtype = torch.promote_types(weight.dtype, design.dtype)
 
     def flat(rows: Tensor) -> Tensor:
@@ -80,8 +80,10 @@ def pose(
 
 
 def matvec(matrix: Float[Tensor, "b m n"], vector: Float[Tensor, "b n"]) -> Float[Tensor, "b m"]:
+    """Each matrix times its vector."""
     return torch.bmm(vector.unsqueeze(1), matrix.mT).squeeze(1)
 
 
 def vecmat(vector: Float[Tensor, "b m"], matrix: Float[Tensor, "b m n"]) -> Float[Tensor, "b n"]:
+    """Each vector times its matrix."""
     return torch.bmm(vector.unsqueeze(1), matrix).squeeze(1)

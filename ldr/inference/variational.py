@@ -14,8 +14,8 @@ from torch import Tensor
 from ldr.inference import laplace
 from ldr.inference.line_search import best_length
 from ldr.inference.precision import factorise
-from ldr.inference.quadrature import average, normal_points, sufficient_order
 from ldr.inference.regression import Regression, Solution, matvec, vecmat
+from ldr.likelihoods.quadrature import average, normal_points, sufficient_order
 
 TRAINING_ORDER = 10
 TOLERANCE = 1e-6

@@ -10,16 +10,14 @@ from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
 from ldr.data.table import Table
-from ldr.data.tasks import Indices, Tasks
 from ldr.errors import LDRError
 from ldr.evaluation.intervals import Interval
-from ldr.fitted import predictions
-from ldr.fitted.adaptation import check_adaptable
-from ldr.fitted.contents import Contents
-from ldr.inference.predictive import Mixture
+from ldr.fitted.state import ModelState
+from ldr.likelihoods.predictive import Predictive
 from ldr.planning import fisher, simulation
 from ldr.planning.simulation import Linearised
 from ldr.progress import Progress
+from ldr.ragged.tasks import Indices, Tasks
 
 Array = NDArray[np.float64]
 
@@ -27,7 +25,7 @@ MULTIPLES = (1, 2, 4, 8, 16)
 
 _TRUTHS, _TASKS, _SAMPLE_ROWS, _QUERY_ROWS = 6, 96, 192, 16
 _FEWEST_SIMULATED, _GRADIENT_NUMBERS, _INPUT_NUMBERS = 16, 10**9, 1 << 24
-_FEWEST_TASKS, _FEWEST_ROWS, _FEWEST_OF_A_LABEL, _FEWEST_DRAWS = 4, 100, 10, 4
+_FEWEST_TASKS, _FEWEST_ROWS, _FEWEST_DRAWS = 4, 100, 4
 _NEAR, _Z = 0.9, 1.645
 # Chosen on environments and tables that the back-test does not use.
 _OWN_ERROR, _SHARED_ERROR, _RETRAINING, _UNMEASURED = 0.35, 0.8, 0.003, 0.6
@@ -49,6 +47,7 @@ class Forecast:
 
     @property
     def today(self) -> Array:
+        """The risk at today's sizes."""
         return self.own[:, 0] + self.shared[:, 0, 0]
 
     def change(self, tasks: float, rows: float) -> Interval:
@@ -103,10 +102,10 @@ def _spanned(values: Array, error: float = 0.0) -> Interval:
     return Interval(mean, mean / factor, mean * factor)
 
 
-def too_thin(model: Contents) -> str | None:
+def too_thin(model: ModelState) -> str | None:
     """Why no forecast from this model should be trusted. Raises if its kind has none."""
-    check_adaptable(model.inference.architecture, "A forecast")
-    if model.schema.roles.layout == "classes":
+    model.network.sharing.require_shared("A forecast")
+    if model.schema.layout.exclusive:
         raise LDRError(
             "More classes would change the question, so there is no forecast for them. "
             "Training with data.holdout_tasks measures the examples that a new class needs."
@@ -118,24 +117,21 @@ def too_thin(model: Contents) -> str | None:
         return f"it takes {_FEWEST_ROWS} training rows, and the run has {rows}"
     if rows < 1.5 * tasks:
         return "most tasks have one row, so their differences cannot be told from noise"
-    memory = model.memory()
-    rarer = float(memory["rows"] * torch.sigmoid(-memory["intercept"].abs()))
-    if rarer < _FEWEST_OF_A_LABEL:
-        return f"it takes about {_FEWEST_OF_A_LABEL} rows of the rarer label, and the run has fewer"
-    return None
+    saved = model.laplace_prior()
+    return model.schema.likelihood.shortage(float(saved["rows"]), float(saved["intercept"]))
 
 
 def forecast(
-    model: Contents, table: Table, seed: int = 0, progress: Progress | None = None
+    model: ModelState, table: Table, seed: int = 0, progress: Progress | None = None
 ) -> Forecast:
     """The table shows what the tasks' inputs look like. All else comes from the model."""
-    architecture, lengths = model.inference.architecture, model.tasks["rows"].to_numpy()
+    network, lengths = model.network, model.tasks["rows"].to_numpy()
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    source = simulation.Inputs(_known_tasks(model, table), architecture.backbone is None, rng)
+    source = simulation.Inputs(_known_tasks(model, table), network.encoder.pure, rng)
     spreads = simulation.prior_spreads(model)
-    sampled = min(MULTIPLES[-1] * lengths.max(), max(_SAMPLE_ROWS, 3 * architecture.latent_size))
+    sampled = min(MULTIPLES[-1] * lengths.max(), max(_SAMPLE_ROWS, 3 * network.latent_size))
     cost = (sampled + _QUERY_ROWS) * sum(spread.numel() for spread in spreads.values())
-    room = _INPUT_NUMBERS // max(architecture.inputs, 1)
+    room = _INPUT_NUMBERS // max(network.inputs, 1)
     count = min(max(_GRADIENT_NUMBERS // cost, _FEWEST_SIMULATED), _TASKS, room // sampled + 2)
     rows, copies = simulation.sizes(lengths, count)
     labels = [0, *(2**k for k in range(int(lengths.max()).bit_length() + 1))]
@@ -143,7 +139,7 @@ def forecast(
     for done, draw in enumerate(np.linspace(0, model.heads.draws - 1, _TRUTHS).astype(int), 1):
         weights = {name: weight[draw : draw + 1].double() for name, weight in model.weights.items()}
         inputs, _ = source.sample(count, sampled + _QUERY_ROWS, rng)
-        both = simulation.linearise(architecture, weights, spreads, inputs, generator)
+        both = simulation.linearise(network, weights, spreads, inputs, generator)
         sample = Linearised(*(part[:, :sampled] for part in both))
         query = Linearised(*(part[:, sampled:] for part in both))
         found.append(fisher.risks(sample, query, rows, copies, MULTIPLES, labels))
@@ -152,7 +148,7 @@ def forecast(
     own, shared, new_own, new_shared, a, b = (
         torch.stack(part).double().numpy() for part in zip(*found, strict=True)
     )
-    # A straight line overstates how far a saturating network can stray, and gives only the shape.
+    # A straight line overstates how far a saturating network can move, and gives only the shape.
     scale = np.full(_TRUTHS, _UNMEASURED)
     if model.heads.draws >= _FEWEST_DRAWS:
         measured = _disagreement(
@@ -164,8 +160,8 @@ def forecast(
     return Forecast(len(lengths), float(lengths.mean()), labels, own, shared, new_task, a, b)
 
 
-def _known_tasks(model: Contents, table: Table) -> Tasks:
-    examples = model.schema.roles.examples(table)
+def _known_tasks(model: ModelState, table: Table) -> Tasks:
+    examples = model.schema.layout.examples(table)
     examples = examples.where(examples.for_training)
     if len(examples):
         examples = examples.where(model.example_numbers(examples) >= 0)
@@ -177,18 +173,15 @@ def _known_tasks(model: Contents, table: Table) -> Tasks:
     return model.schema.tasks(examples, model.example_numbers(examples), len(model.tasks))
 
 
-def _disagreement(model: Contents, inputs: Tensor, owners: Indices) -> float:
+def _disagreement(model: ModelState, inputs: Tensor, owners: Indices) -> float:
     """The risk that the shared weights add today, from how far the draws differ on new rows."""
 
-    def added(mixture: Mixture, _: Tensor) -> list[Tensor]:
-        probability = mixture.mean.sigmoid()
-        variance = mixture.variance.mean(0)  # which holds the noise of a numeric label
-        if mixture.likelihood == "bernoulli":
-            variance = variance + 1 / (probability * (1 - probability)).clamp(min=1e-12)
-        squares = (mixture.mean - mixture.mean.mean(0)).square().sum(0) / (model.heads.draws - 1)
-        return [0.5 * torch.log1p(squares / variance.expand_as(probability)).mean(0)]
+    def added(predictive: Predictive, _: Tensor) -> list[Tensor]:
+        mean, variance = predictive.logits.mean, predictive.logits.variance
+        information = predictive.likelihood.information(mean, predictive.weights)
+        squares = (mean - mean.mean(0)).square().sum(0) / (model.heads.draws - 1)
+        variance = variance.mean(0) + 1 / information.clamp(min=1e-12)
+        return [0.5 * torch.log1p(squares / variance).mean(0)]
 
-    count, rows, _ = inputs.shape
-    numbers = np.repeat(np.arange(count), rows)
-    tasks = Tasks.group(inputs.flatten(0, 1), torch.zeros(count * rows), numbers, count)
-    return float(predictions.each_example(model, tasks, owners, added).mean())
+    rows = inputs.flatten(0, 1), owners.repeat(inputs.shape[1])
+    return float(model.predictor.each_row(*rows, added).mean())

@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ldr.data.tasks import Indices, Tasks
-from ldr.fitted.contents import Contents
-from ldr.inference.memory import recall
-from ldr.model.architecture import Architecture, Weights
-from ldr.model.batch import Batch
-from ldr.model.network import deviation_inputs, head_inputs, row_features
-from ldr.model.prior import Prior
+from ldr.fitted.state import ModelState
+from ldr.inference.heads import Design
+from ldr.likelihoods.base import Weights
+from ldr.nn.laplace_prior import LaplacePrior
+from ldr.nn.network import Network
+from ldr.nn.prior import ModelPrior
+from ldr.ragged.batch import Batch
+from ldr.ragged.tasks import Indices, Tasks
 
 _POOL_ROWS, _POOL_NUMBERS, _POOL_ROWS_A_TASK = 20_000, 1 << 24, 256
 _MOST_DIRECTIONS = 1024
@@ -74,20 +75,14 @@ def sizes(rows: Indices, count: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(rows[chosen]).double(), torch.tensor(1 / (count * chance[chosen]))
 
 
-def prior_spreads(model: Contents) -> Weights:
+def prior_spreads(model: ModelState) -> Weights:
     """The prior s.d. of each shared weight, given the scales at which training ended."""
-    settings, memory = model.settings, model.memory()
-    prior = Prior(
-        model.inference.architecture,
-        model.schema.columns,
-        len(model.tasks),
-        settings["covariance"],
-        deviation=settings["deviation"],
-        intercept=float(memory["intercept"]),
-    )
-    position = recall(prior, memory, torch.zeros(1, prior.size)).position
+    saved, covariance = model.laplace_prior(), model.settings["covariance"]
+    sizes = model.network, model.schema.columns, len(model.tasks)
+    prior = ModelPrior(*sizes, covariance, intercept=float(saved["intercept"]))
+    position = LaplacePrior.restored(prior, saved, torch.zeros(1, prior.size)).position
     moved, here = position.clone(), prior.weights(position)
-    names = [name for name in prior.shapes if name in here and name.startswith(("ldr.", "head."))]
+    names = [name for name in prior.blocks if name in here and name.startswith(("ldr.", "head."))]
     for name in names:  # each weight is linear in its own coordinate
         prior.split(moved)[name].add_(1)
     there = prior.weights(moved)
@@ -95,7 +90,7 @@ def prior_spreads(model: Contents) -> Weights:
 
 
 def linearise(
-    architecture: Architecture,
+    network: Network,
     weights: Weights,
     spreads: Weights,
     inputs: Float[Tensor, "tasks rows d"],
@@ -103,29 +98,28 @@ def linearise(
 ) -> Linearised:
     """With one draw of the `weights` as the truth, and each task's head drawn from their prior."""
     tasks, rows, _ = inputs.shape
-    mean, factor, flat = weights["head.mean"][0], weights["head.factor"][0], inputs.flatten(0, 1)
-    heads = mean + torch.randn(tasks, len(mean), generator=generator, dtype=mean.dtype) @ factor.T
-    ones, index = inputs.new_ones(tasks, rows), torch.arange(len(flat)).view(tasks, rows)
-    batch = Batch(flat, index, ones, ones, ones[:, 0], index[:, 0])
-    features = head_inputs(architecture, weights, batch)[0]
-    own, on_features = features @ factor, heads[:, : architecture.features]
-    if architecture.sharing == "soft":
-        deviation = deviation_inputs(architecture, weights, batch, on_features[None])[0]
-        own = torch.cat([own, weights["deviation"] * deviation], -1)
-    shared = features * spreads["head.mean"]
-    if network := {k: s for k, s in spreads.items() if k != "head.mean" and s.numel()}:
-        by_row = on_features.repeat_interleave(rows, 0)
-        slopes = _network_slopes(architecture, weights, network, flat, by_row, generator)
+    encoder, sharing, flat = network.encoder, network.sharing, inputs.flatten(0, 1)
+    whitened = torch.randn(tasks, network.head_size, generator=generator, dtype=inputs.dtype)
+    heads = weights["head.mean"] + whitened @ weights["head.factor"][0].T
+    index = torch.arange(len(flat)).view(tasks, rows)
+    batch = Batch.unlabelled(flat, index, index[:, 0])
+    features = sharing.head_inputs(encoder, network.direct, weights, batch, training=False)
+    design = Design.of(features, weights)
+    own = sharing.with_deviation(encoder, weights, batch, design, whitened[None]).matrix[0]
+    shared = features[0] * spreads["head.mean"]
+    if varied := {k: s for k, s in spreads.items() if k != "head.mean" and s.numel()}:
+        by_row = heads[:, : encoder.features].repeat_interleave(rows, 0)
+        slopes = _network_slopes(network, weights, varied, flat, by_row, generator)
         shared = torch.cat([shared, slopes.unflatten(0, (tasks, rows))], -1)
-    if "noise" in weights:
-        return Linearised(own, shared, ones / weights["noise"].square())
-    probability = (features @ heads.unsqueeze(-1)).squeeze(-1).sigmoid()
-    # Twice as fast, and only numeric labels can hold enough information to need more digits.
-    return Linearised(own.float(), shared.float(), (probability * (1 - probability)).float())
+    logits = (features @ heads.unsqueeze(-1)).flatten(1)
+    curvature = network.likelihood.information(logits, weights).view(tasks, rows)
+    # Single precision is twice as fast, and a binary label holds too little to need more digits.
+    dtype = torch.float32 if network.likelihood.binary else torch.float64
+    return Linearised(own.to(dtype), shared.to(dtype), curvature.to(dtype))
 
 
 def _network_slopes(
-    architecture: Architecture,
+    network: Network,
     weights: Weights,
     spreads: Weights,
     inputs: Float[Tensor, "rows d"],
@@ -135,7 +129,7 @@ def _network_slopes(
     """Many weights are added up in groups with random signs, which keeps inner products."""
 
     def logit(varied: Weights, row: Tensor, head: Tensor) -> Tensor:
-        return row_features(architecture, weights | varied, row[None])[0, 0, : len(head)] @ head
+        return network.row_features(weights | varied, row[None])[0, 0, : len(head)] @ head
 
     @torch.enable_grad()
     def one_row(row: Tensor, head: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid, normalize
 
 from ldr.errors import check_at_least
-from ldr.model.likelihoods import PAPER_TO_LOGIT
-from ldr.model.network import forward
+from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT
+from ldr.nn.encoders.tanh import activations
 from ldr.theory.family import Family
 
 
@@ -140,7 +140,7 @@ class TanhNetwork(_NormalPrior):
             "ldr.weight2": weight2.unsqueeze(-1),
             "ldr.bias2": bias2,
         }
-        feature = forward(weights, x.unsqueeze(1)).features.squeeze(-1)
+        feature = activations(weights, x.unsqueeze(1)).features.squeeze(-1)
         gain = PAPER_TO_LOGIT * (2 * y - 1).unsqueeze(1)
         return logsigmoid(torch.addcmul(intercept, slope, feature) * gain)
 

@@ -16,8 +16,9 @@ from torch.nn.functional import logsigmoid, pad
 from ldr.inference import laplace
 from ldr.inference.heads import log_evidence
 from ldr.inference.regression import Regression
-from ldr.model.likelihoods import PAPER_TO_LOGIT, Bernoulli, Targets
-from ldr.model.network import Activations, forward
+from ldr.likelihoods.base import Targets
+from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT, Bernoulli
+from ldr.nn.encoders.tanh import Activations, activations
 
 _CONVERGED = 0.01  # nats
 _CHUNK_NUMBERS = 1 << 20
@@ -102,7 +103,7 @@ class Network:
             "ldr.weight2": second[:, :-1],
             "ldr.bias2": second[:, -1],
         }
-        return forward(named, inputs), named["ldr.weight2"]
+        return activations(named, inputs), named["ldr.weight2"]
 
 
 class Search:

@@ -16,7 +16,8 @@ from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid
 
 from ldr.errors import LDRError, check_at_least, check_choice
-from ldr.inference.predictive import Mixture, log_density
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.likelihoods.mixture import NormalMixture
 from ldr.progress import Progress
 from ldr.theory.estimate import Estimate, check_effort, grid
 from ldr.theory.network_learner import Network, Sample, Search, predict
@@ -158,11 +159,11 @@ def _risks(
         sample.positives.add_(torch.from_numpy(rng.binomial(rows, logits.sigmoid().numpy())))
         weights = teacher.weights if known else search.best(sample, effort.steps)
         mean, variance = predict(network, weights, sample, known)
-        mixture = Mixture("bernoulli", mean.view(1, -1), variance.view(1, -1))
+        mixture = NormalMixture(mean.view(1, -1), variance.view(1, -1))
         risk = torch.zeros_like(logits)
         for label in (0.0, 1.0):  # eq. 49
             true = logsigmoid((2 * label - 1) * logits)
-            predicted = log_density(mixture, torch.full_like(logits.flatten(), label))
+            predicted = Bernoulli().log_density(mixture, {}, logits.new_tensor(label))
             risk += true.exp() * (true - predicted.view_as(true))
         risks.append(risk.mean((1, 2)))
         report(len(risks), len(counts.values))

@@ -68,10 +68,10 @@ class AtomicCheckpoint(Callback):
 
     def _agreed(self, trainer: Trainer, due: bool, number: int) -> tuple[bool, int]:
         """The ranks vote about once a second, because asking at every step would slow them."""
-        ranks, now = hardware.ranks(trainer), time.monotonic()
-        votes = torch.zeros(ranks.size, 3, dtype=torch.long)
-        votes[ranks.rank] = torch.tensor([due, number, now - self._voted > _VOTE_SECONDS])
-        due, number, late = ranks.sum_(votes).amax(0).tolist()
+        context, now = hardware.context(trainer), time.monotonic()
+        votes = torch.zeros(context.size, 3, dtype=torch.long)
+        votes[context.rank] = torch.tensor([due, number, now - self._voted > _VOTE_SECONDS])
+        due, number, late = context.sum_(votes).amax(0).tolist()
         self._period = max(self._period // 2, 1) if late else self._period + 1
         self._next_vote, self._voted = trainer.global_step + self._period, now
         return bool(due), number

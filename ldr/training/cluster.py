@@ -13,25 +13,25 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy
 
 from ldr.errors import LDRError
-from ldr.launcher import RENDEZVOUS, Place
+from ldr.launcher import RENDEZVOUS, Topology
 
 
-def trainer_settings(place: Place, accelerator: str) -> dict[str, Any]:
-    if place.size == 1:  # whatever a surrounding SLURM job was given
+def trainer_settings(topology: Topology, accelerator: str) -> dict[str, Any]:
+    if topology.size == 1:  # whatever a surrounding SLURM job was given
         return {"devices": 1, "plugins": [LightningEnvironment()]}
-    if accelerator == "cuda" and (found := torch.cuda.device_count()) < place.devices:
+    if accelerator == "cuda" and (found := torch.cuda.device_count()) < topology.devices:
         raise LDRError(
-            f"{place.devices} processes on this machine need a GPU each, and torch sees {found}. "
-            "Lower trainer.devices, or the launcher's count."
+            f"{topology.devices} processes on this machine need a GPU each, and torch sees "
+            f"{found}. Lower trainer.devices, or the launcher's count."
         )
-    slurm = place.launcher == "srun"
+    slurm = topology.launcher == "srun"
     if slurm and "SLURM_NTASKS_PER_NODE" not in os.environ:
         raise LDRError("Give SLURM --ntasks-per-node, with one task for each GPU.")
     environment = SLURMEnvironment(auto_requeue=False) if slurm else TorchElasticEnvironment()
     strategy = _Strategy(cluster_environment=environment, broadcast_buffers=False)
     return {
-        "devices": place.devices,
-        "num_nodes": place.size // place.devices,
+        "devices": topology.devices,
+        "num_nodes": topology.size // topology.devices,
         "strategy": strategy,
     }
 

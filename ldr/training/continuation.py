@@ -2,73 +2,66 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ldr.data.corpus import Corpus
-from ldr.data.features import Numeric
-from ldr.data.roles import Roles
+from ldr.data.dataset import TaskDataset
+from ldr.data.encoding.columns import Numeric
+from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema
 from ldr.data.table import Table, name_key
-from ldr.data.tasks import Indices
 from ldr.errors import LDRError, listing
-from ldr.fitted.adaptation import check_adaptable
-from ldr.fitted.contents import Contents
-from ldr.inference.memory import Recalled, recall
-from ldr.model.architecture import Architecture
-from ldr.model.prior import Prior
+from ldr.fitted.state import ModelState
+from ldr.inference.heads import HeadInference
+from ldr.nn.encoders import ModuleEncoder
+from ldr.nn.laplace_prior import LaplacePrior
+from ldr.nn.network import Network
+from ldr.nn.prior import ModelPrior
+from ldr.nn.sharing import sharing_named
+from ldr.ragged.tasks import Indices
+from ldr.settings import DataSettings, ModuleSettings, values
 
 log = logging.getLogger(__name__)
 
 
-def schema(earlier: Contents, table: Table, roles: Roles) -> Schema:
-    """The earlier coding. Columns keep their earlier names unless `roles` gives others."""
-    given = {role: name for role, name in vars(roles).items() if name != getattr(Roles(), role)}
-    found = earlier.schema.for_table(table, **given)
-    if found.roles.labels:
-        labels = list(found.roles.named_tasks(table)) or found.roles.labels
-        found = found.with_roles(replace(found.roles, labels=labels))
-    return found
+def schema(earlier: ModelState, table: Table, settings: DataSettings) -> Schema:
+    """The earlier encoding. Columns keep their earlier names unless the settings give others."""
+    names, usual = asdict(layout_of(**values(settings, Layout))), asdict(layout_of())
+    given = {role: name for role, name in names.items() if name != usual[role]}
+    layout = earlier.schema.layout.renamed(table, **given)
+    _check_encoding(earlier.schema, table, settings)
+    return earlier.schema.with_layout(layout.with_tasks(layout.named_tasks(table)))
 
 
-def check_coding(
-    schema: Schema,
-    table: Table,
-    features: Sequence[str] | None,
-    ignore: Sequence[str],
-    categorical: Sequence[str],
-    likelihood: str,
-    positive: str | None,
-) -> None:
-    """Settings that would code the columns otherwise cannot be followed."""
+def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> None:
+    """Settings that would encode the columns otherwise cannot be followed."""
 
-    def named(setting: str, names: Sequence[str]) -> set[str]:
-        return set(map(name_key, table.matching(names, f"Check data.{setting}.")))
+    def named(setting: str) -> set[str]:
+        names = table.matching(getattr(settings, setting), f"Check data.{setting}.")
+        return set(map(name_key, names))
 
     used = {name_key(feature.name) for feature in schema.features}
     numeric = {name_key(f.name) for f in schema.features if isinstance(f, Numeric)}
-    label = schema.label
+    positive = settings.positive and name_key(settings.positive)
     conflicts = {
-        "data.features": features is not None and used - named("features", features),
-        "data.ignore": used & named("ignore", ignore),
-        "data.categorical": numeric & named("categorical", categorical),
-        "likelihood": likelihood not in ("auto", label.likelihood),
-        "data.positive": positive and name_key(positive) != getattr(label, "positive", None),
+        "data.features": settings.features is not None and used - named("features"),
+        "data.ignore": used & named("ignore"),
+        "data.categorical": numeric & named("categorical"),
+        "likelihood": settings.likelihood not in ("auto", schema.likelihood.name),
+        "data.positive": positive and positive != getattr(schema.likelihood, "positive", None),
     }
-    for setting in filter(conflicts.get, conflicts):
+    if differing := [setting for setting, differs in conflicts.items() if differs]:
         raise LDRError(
-            f"init keeps the earlier run's coding of the columns, and {setting} differs."
+            f"init keeps the earlier run's encoding of the columns, and {differing[0]} differs."
         )
 
 
-def warn_of_lost_heads(earlier: Contents, corpus: Corpus) -> None:
-    short = earlier.tasks.index[_rows_at_hand(earlier, corpus) < earlier.tasks["rows"]]
+def warn_of_lost_heads(earlier: ModelState, dataset: TaskDataset) -> None:
+    """Of the earlier tasks that have fewer rows here than they had seen."""
+    short = earlier.tasks.index[_rows_at_hand(earlier, dataset) < earlier.tasks["rows"]]
     if len(short):
         log.warning(
             f"{len(short):,} tasks of the earlier run have fewer training rows here, or none "
@@ -77,47 +70,46 @@ def warn_of_lost_heads(earlier: Contents, corpus: Corpus) -> None:
         )
 
 
-def architecture(earlier: Contents, settings: Mapping[str, Any]) -> Architecture:
-    found = replace(copy.deepcopy(earlier.inference.architecture), sharing=settings["sharing"])
-    for each in (earlier.inference.architecture, found):
-        check_adaptable(each, "init")
-    kept = {"hidden": found.hidden, "features": found.features}
-    for name, value in (
-        kept | {"backbone": found.backbone.kind if found.backbone else "tanh"}
-    ).items():
-        if settings[name] not in (None, value):
+def network(earlier: ModelState, inference: HeadInference, settings: ModuleSettings) -> Network:
+    """The earlier encoder and heads, which the settings must not contradict."""
+    encoder, direct = copy.deepcopy(earlier.network.encoder), earlier.network.direct
+    found = Network(encoder, direct, inference, sharing_named(settings.sharing, settings.deviation))
+    for each in (earlier.network, found):
+        each.sharing.require_shared("init")
+    kept = {"hidden": encoder.hidden, "features": encoder.features, "backbone": encoder.kind}
+    for name, value in kept.items():
+        given = getattr(settings, name)
+        if isinstance(given, nn.Module):  # as the command line passes the one that loaded `init`
+            given = ModuleEncoder.kind
+        if given not in (None, value):
             raise LDRError(
-                f"init keeps the earlier run's network, and its {name} is {value}, "
-                f"not {settings[name]}."
+                f"init keeps the earlier run's network, and its {name} is {value}, not {given}."
             )
-    if settings["direct_inputs"] < found.direct:
-        raise LDRError(
-            f"init keeps the earlier run's heads, which see {found.direct} direct_inputs."
-        )
+    if settings.direct_inputs < direct:
+        raise LDRError(f"init keeps the earlier run's heads, which see {direct} direct_inputs.")
     return found
 
 
-def remembered_rows(earlier: Contents, corpus: Corpus) -> float:
-    """The rows behind the earlier run's memory, less those that may be at hand again."""
-    memory = earlier.memory()
-    trained = memory["task_rows"].numpy()  # adapting appends tasks, and teaches the prior nothing
-    again = np.minimum(trained, _rows_at_hand(earlier, corpus)[: len(trained)])
-    return float(memory["rows"]) - float(again.sum())
+def absent_rows(earlier: ModelState, dataset: TaskDataset) -> float:
+    """The rows behind the earlier run's Laplace prior, less those that may be at hand again."""
+    saved = earlier.laplace_prior()
+    trained = saved["task_rows"].numpy()  # adapting appends tasks, and teaches the prior nothing
+    again = np.minimum(trained, _rows_at_hand(earlier, dataset)[: len(trained)])
+    return float(saved["rows"]) - float(again.sum())
 
 
-def _rows_at_hand(earlier: Contents, corpus: Corpus) -> Indices:
-    rows = pd.Series(corpus.train.lengths, corpus.task_ids)
+def _rows_at_hand(earlier: ModelState, dataset: TaskDataset) -> Indices:
+    rows = pd.Series(dataset.train.lengths, dataset.task_ids)
     return rows.reindex(earlier.tasks.index, fill_value=0).to_numpy()
 
 
-def recalled(
-    earlier: Contents | None, corpus: Corpus, prior: Prior, default: Tensor
-) -> Recalled | None:
-    """Only absent tasks count through the memory, or the others would count twice."""
+def laplace_prior(
+    earlier: ModelState | None, dataset: TaskDataset, prior: ModelPrior, default: Tensor
+) -> LaplacePrior | None:
+    """Only absent rows count through it, or the others would count twice."""
     if earlier is None:
         return None
-    memory = earlier.memory()
-    with torch.no_grad():
-        position, slope, information = recall(prior, memory, default)
-    share = remembered_rows(earlier, corpus) / float(memory["rows"])
-    return Recalled(position, share * slope, share * information)
+    saved = earlier.laplace_prior()
+    position, slope, information = LaplacePrior.restored(prior, saved, default)
+    share = absent_rows(earlier, dataset) / float(saved["rows"])
+    return LaplacePrior(position, share * slope, share * information)

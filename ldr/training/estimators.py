@@ -1,5 +1,7 @@
 """scikit-learn estimators that take each row's task from a column of X."""
 
+import inspect
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,57 +18,26 @@ from sklearn.utils.validation import (
     column_or_1d,
     validate_data,
 )
-from torch import nn
 
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
-from ldr.errors import LDRError, check_at_least, listing
-from ldr.fitted.predictions import exactly_one
+from ldr.data.io.reader import read_table
+from ldr.data.layouts import layout_of
+from ldr.data.layouts.classes import exactly_one
+from ldr.errors import LDRError, listing
+from ldr.likelihoods.gaussian import Gaussian
+from ldr.settings import ModelSettings, TrainerSettings, check, documented, setting, values
 from ldr.training import accelerator, defaults, runner
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 # Names that no feature is likely to have.
 _TASK, _LABEL = "(task)", "(label)"
-_MODULE_SETTINGS = (
-    *("backbone", "hidden", "features", "direct_inputs", "covariance"),
-    *("posterior", "hyperposterior", "sharing", "solver"),
-)
 
 
-class _Estimator(BaseEstimator):
-    solver = "auto"  # for an estimator that was pickled without one
-
-    def __init__(
-        self,
-        task_column: str | int | None = None,
-        *,
-        backbone: nn.Module | str | None = None,
-        hidden: int | None = None,
-        features: int | None = None,
-        direct_inputs: int = 48,
-        covariance: str = "diagonal",
-        posterior: str = "variational",
-        hyperposterior: str = "sampled",
-        sharing: str = "hard",
-        max_steps: int | None = None,
-        accelerator: str = "auto",
-        solver: str = "auto",
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.task_column = task_column
-        self.backbone = backbone
-        self.hidden = hidden
-        self.features = features
-        self.direct_inputs = direct_inputs
-        self.covariance = covariance
-        self.posterior = posterior
-        self.hyperposterior = hyperposterior
-        self.sharing = sharing
-        self.max_steps = max_steps
-        self.accelerator = accelerator
-        self.solver = solver
-        self.random_state = random_state
+@dataclass(eq=False, repr=False)
+class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
+    task_column: str | int | None = setting(None, "its name or position; without it, one task")
+    _: KW_ONLY
+    random_state: int | np.random.RandomState | None = setting(0, "fixes every random number")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -109,18 +80,18 @@ class _Estimator(BaseEstimator):
         )
 
     def _fit(self, frame: pd.DataFrame, **reading: Any) -> None:
-        check_at_least("max_steps", self.max_steps, 1)
+        check(self)
         device = accelerator.resolve("accelerator", self.accelerator)
         state = self.random_state
         seed = int(
             state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
-        module = LDRModule(seed=seed, **{name: getattr(self, name) for name in _MODULE_SETTINGS})
+        module = LDRModule(seed=seed, **values(self, ModelSettings))
         data = TaskDataModule(frame, task=_TASK, label=_LABEL, split="", seed=seed, **reading)
-        architecture = module.architecture_for(data)
-        data.size_batches(device, architecture)
-        steps = int(self.max_steps or defaults.steps(data.stream, architecture, 1, device))
-        threads = defaults.threads(data.batch_rows, architecture, self.solver)
+        network = module.architecture_for(data)
+        data.size_batches(device, network)
+        steps = int(self.max_steps or defaults.steps(data.stream, network, 1, device))
+        threads = defaults.threads(data.batch_rows, network)
         runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
         self.model_ = module.fitted
 
@@ -128,17 +99,12 @@ class _Estimator(BaseEstimator):
 class LDRClassifier(ClassifierMixin, _Estimator):
     """A classifier for many related tasks. Past two classes, each has a head against the rest.
 
-    X may hold text and missing values, and needs no scaling.
-
-    Args:
-        task_column: The name or position of the column of task ids. `None` means one task.
-        max_steps: Training steps. By default they follow the data's size.
-        accelerator: `cpu`, `cuda`, or `auto` for CUDA when present.
-
-    The other arguments are `LDRModule`'s. After fitting, `model_` is the `FittedModel`.
+    X may hold text and missing values, and needs no scaling. After fitting, `model_` is the
+    `FittedModel`.
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Train on the rows of X and their classes."""
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, None)
         check_classification_targets(target)
@@ -155,6 +121,7 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """[rows, classes], in the order of `classes_`."""
         frame, count = self._frame(X, reset=False), len(self.classes_)
         if count == 2:
             positive = self.model_.predict(frame)["prediction"].to_numpy()
@@ -167,22 +134,24 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return exactly_one(each.reshape(count, -1)).T
 
     def predict(self, X: ArrayLike) -> NDArray:
+        """The most probable class of each row."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
     def _for_each_class(self, frame: pd.DataFrame) -> pd.DataFrame:
-        ids = Roles(_TASK).task_ids(read_table(frame[[_TASK]])).set_axis(frame.index)
+        ids = layout_of(_TASK).task_ids(read_table(frame[[_TASK]])).set_axis(frame.index)
         copies = (frame.assign(**{_TASK: ids + f"/{c}"}) for c in range(len(self.classes_)))
         return pd.concat(copies, ignore_index=True)
 
 
 class LDRRegressor(RegressorMixin, _Estimator):
-    """A regressor for many related tasks. It takes the same arguments as `LDRClassifier`."""
+    """A regressor for many related tasks. X is as for `LDRClassifier`."""
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Train on the rows of X and their numeric labels."""
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, np.float64)
-        self._fit(frame.assign(**{_LABEL: target}), likelihood="gaussian")
+        self._fit(frame.assign(**{_LABEL: target}), likelihood=Gaussian.name)
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
@@ -191,3 +160,7 @@ class LDRRegressor(RegressorMixin, _Estimator):
         answers = self.model_.predict(frame)
         mean, std = (answers[name].to_numpy(copy=True) for name in ("prediction", "std"))
         return (mean, std) if return_std else mean
+
+
+for _estimator in (LDRClassifier, LDRRegressor):
+    _estimator.__doc__ = inspect.cleandoc(_estimator.__doc__ or "") + documented(_estimator)

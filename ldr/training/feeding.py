@@ -17,14 +17,17 @@ import torch
 from lightning import Trainer
 from numpy.typing import NDArray
 
-from ldr.data.datasets import read_samples
-from ldr.data.roles import Examples, Roles
+from ldr.data.batching import BatchStream
+from ldr.data.examples import Examples
+from ldr.data.io.loaders import read_samples
+from ldr.data.layouts import layout_of
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.evaluation.scores import score
 from ldr.fitted.model import FittedModel
-from ldr.inference.ranks import Ranks
+from ldr.inference.distributed import DistributedContext
+from ldr.ragged.batch import Batch
 from ldr.training import hardware
 from ldr.training.datamodule import TaskDataModule
 
@@ -40,22 +43,31 @@ class Rows:
     def __init__(self, schema: Schema, table: Table, examples: Examples | None = None) -> None:
         self.schema, self.table, self.examples = schema, table, examples
 
-    def scores(self, model: FittedModel, ranks: Ranks) -> tuple[dict[str, float], int]:
+    def scores(
+        self, model: FittedModel, context: DistributedContext
+    ) -> tuple[dict[str, float], int]:
         """Means over the rows of every rank's batch, and how many those are."""
-        names = ["log_loss"] + ["accuracy"] * (self.schema.label.likelihood == "bernoulli")
+        names = ["log_loss"] + ["accuracy"] * self.schema.likelihood.binary
         totals = torch.zeros(len(names) + 1, dtype=torch.float64)
         if self.examples:
             found = score(replace(model, schema=self.schema), self.examples, "", False).overall
             totals += found["rows"] * totals.new_tensor([*(found[name] for name in names), 1])
-        *sums, rows = ranks.sum_(totals).tolist()
+        *sums, rows = context.sum_(totals).tolist()
         return {name: total / rows for name, total in zip(names, sums, strict=True)}, int(rows)
 
 
 class _Chunks:
     """Read at first use, by when Lightning has restored any checkpoint, and so the schema."""
 
-    def __init__(self, stage: str, given: Any, schema: Callable[[], Schema], ranks: Ranks) -> None:
-        self.split, self.given, self.schema, self.ranks = _SPLITS.get(stage), given, schema, ranks
+    def __init__(
+        self, stage: str, given: Any, schema: Callable[[], Schema], context: DistributedContext
+    ) -> None:
+        self.split, self.given, self.schema, self.context = (
+            _SPLITS.get(stage),
+            given,
+            schema,
+            context,
+        )
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -67,59 +79,76 @@ class _Chunks:
     def _chunks(self) -> list[Rows]:
         schema, given = self.schema(), self.given
         if isinstance(given, TaskDataModule):
-            table, splits = given.table, given.corpus.splits
-            if schema.roles.layout != "wide":
-                schema = schema.with_roles(given.corpus.schema.roles)
+            table, splits = given.table, given.dataset.splits
+            if not schema.layout.shares_rows:  # whose label columns are the model's tasks
+                schema = schema.with_layout(given.dataset.schema.layout)
         else:
             if _is_table(given):
                 table = schema.read(given)
                 schema = schema.for_table(table)
             else:
-                table, classes = read_samples({"test": given}), schema.roles.classes and "label"
-                schema = schema.with_roles(Roles(split="", classes=classes))
-            splits = schema.roles.examples(table).by_split() if self.split else {}
+                table, classes = read_samples({"test": given}), schema.layout.classes and "label"
+                schema = schema.with_layout(layout_of(split="", classes=classes))
+            splits = schema.layout.examples(table).by_split() if self.split else {}
         if self.split is None:
-            parts = _parts(np.arange(len(table)), self.ranks)
+            parts = _parts(np.arange(len(table)), self.context)
             return [Rows(schema, table.where(part)) for part in parts if part.any()]
         examples = splits.get(self.split) or splits.get("all")
         if examples is None:
             raise LDRError(f"{table.source} has no labelled rows whose split is {self.split}.")
-        return [Rows(schema, table, examples.where(x)) for x in _parts(examples.rows, self.ranks)]
+        return [Rows(schema, table, examples.where(x)) for x in _parts(examples.rows, self.context)]
 
 
-def _parts(rows: NDArray[np.int64], ranks: Ranks) -> Iterator[NDArray[np.bool_]]:
+def _parts(rows: NDArray[np.int64], context: DistributedContext) -> Iterator[NDArray[np.bool_]]:
     """This rank's share of each chunk. Every rank has as many, even if some are empty."""
-    numbers, own = rows // (_CHUNK_ROWS * ranks.size), rows % ranks.size == ranks.rank
+    numbers, own = rows // (_CHUNK_ROWS * context.size), rows % context.size == context.rank
     return (own & (numbers == number) for number in np.unique(numbers))
 
 
-def for_fitting(trainer: Trainer, seed: int) -> TaskDataModule:
+class _Stream:
+    """The batches of a data module that the Trainer was not given, and so does not ask for them."""
+
+    def __init__(self, data: TaskDataModule) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._batches)
+
+    @cached_property
+    def _batches(self) -> BatchStream:
+        return self.data.train_dataloader()
+
+
+def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
+    """What `Trainer.fit` was given, as a data module. Anything else is converted once."""
     sources = trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source
-    train, val = map(_given, sources)
+    train = _given(sources[0])
+    if isinstance(train, TaskDataModule | _Stream):
+        return train.data if isinstance(train, _Stream) else train
     if train is None:
         raise LDRError(
             "Give Trainer.fit a TaskDataModule, or a Dataset or DataLoader for each task."
         )
-    if isinstance(train, TaskDataModule):
-        return train
     if _is_table(train):
         data = TaskDataModule(train, seed=seed)
     else:
-        data = TaskDataModule.from_datasets(train, val, seed=seed)
-        if (
-            data.corpus.schema.label.likelihood == "gaussian"
-            and data.table.frame["label"].dtype.kind in "iu"
-        ):
+        data = TaskDataModule.from_datasets(train, _given(sources[1]), seed=seed)
+        integers = data.table.frame["label"].dtype.kind in "iu"
+        if integers and not data.dataset.schema.likelihood.binary:
             log.warning(
                 "The labels are integers with more than two values, and are taken as numbers. "
                 'For classes, fit on TaskDataModule.from_datasets(..., classes="label").'
             )
     data.trainer = trainer
-    sources[0].instance, sources[1].instance = data.train_dataloader(), data.val_dataloader()
+    sources[0].instance, sources[1].instance = _Stream(data), data.val_dataloader()
     return data
 
 
 def given_data(trainer: Trainer, stage: str) -> Any:
+    """Whatever `validate`, `test` or `predict` was given."""
     return _given(getattr(trainer, f"{stage}_loop")._data_source)
 
 
@@ -127,7 +156,7 @@ def feed(trainer: Trainer, stage: str, given: Any, schema: Callable[[], Schema])
     """Have `validate`, `test` or `predict` step through the rows of `given` that are its own."""
     if given is None:
         raise LDRError(f"Give Trainer.{stage} a TaskDataModule, a table, or data for each task.")
-    chunks = _Chunks(stage, given, schema, hardware.ranks(trainer))
+    chunks = _Chunks(stage, given, schema, hardware.context(trainer))
     getattr(trainer, f"{stage}_loop")._data_source.instance = chunks
 
 

@@ -1,18 +1,24 @@
 """From the draws that training kept to a model that can predict, adapt and be trained further."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from ldr.fitted.final_pass import solve_heads
+from ldr.fitted.final_pass import solve
 from ldr.fitted.model import FittedModel
-from ldr.inference.heads import HeadInference
-from ldr.inference.memory import Memory, Recalled, information, remember
-from ldr.model.batch import Batch
-from ldr.model.prior import Prior
+from ldr.fitted.negatives import SyntheticNegatives
+from ldr.inference.distributed import DistributedContext
+from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
+from ldr.nn.prior import ModelPrior
+from ldr.nn.store import HeadStore
 from ldr.progress import Progress
+from ldr.ragged.batch import Batch
+from ldr.settings import ModuleSettings
 from ldr.training import continuation
 from ldr.training.datamodule import TaskDataModule
 
@@ -22,44 +28,60 @@ _BATCHES = 16
 @torch.no_grad()
 def finish(
     data: TaskDataModule,
-    prior: Prior,
-    inference: HeadInference,
+    prior: ModelPrior,
     draws: list[Tensor],
-    settings: dict[str, Any],
+    settings: ModuleSettings,
+    context: DistributedContext,
     progress: Progress | None,
 ) -> FittedModel:
-    last = draws[-1]
+    """The finished model, on the CPU. Each of the `draws` has a position for every chain."""
+    network, schema, tasks, last = prior.network, data.dataset.schema, data.dataset.train, draws[-1]
 
     def batches() -> Iterator[Batch]:
         return (data.stream.batch(i).to(last.device, last.dtype) for i in range(_BATCHES))
 
     weights = prior.weights(torch.cat(draws))
-    if backbone := inference.architecture.backbone:
-        weights |= backbone.statistics(weights, (batch.inputs for batch in batches()))
-    memory = _memory(data, prior, inference, draws, batches())
-    ranks = data.stream.ranks
-    contents = solve_heads(data.corpus, inference, weights, settings, memory, progress, ranks)
-    return FittedModel(**vars(contents))
+    weights |= network.encoder.statistics(weights, (batch.inputs for batch in batches()))
+    # Heads are solved under exactly the float32 weights that are saved.
+    weights = {name: weight.float() for name, weight in weights.items()}
+    laplace_prior = _laplace_prior(data, prior, draws, batches()) if network.sharing.shares else {}
+    digests = tasks.digests()  # whose scratch memory would otherwise come on top of the heads'
+    packed, evidence = solve(
+        network, weights, schema.layout.samples(tasks), None, progress, context
+    )
+    summary = {"rows": tasks.lengths, "evidence": evidence.mean(1), "digest": digests}
+    classes = schema.layout.exclusive
+    saved = [entry.name for entry in fields(settings) if entry.metadata.get("saved")]
+    plain = {name: np.asarray(getattr(settings, name)).item() for name in saved}
+    return FittedModel(
+        schema=schema,
+        network=replace(network, encoder=copy.deepcopy(network.encoder).to("cpu", torch.float32)),
+        weights={name: weight.cpu() for name, weight in weights.items()},
+        tasks=pd.DataFrame(summary, index=pd.Index(data.dataset.task_ids, name="task")),
+        heads=HeadStore.holding(network, packed),
+        submissions=np.zeros((0, 2), np.int64),
+        input_norm_quantile=float(np.quantile(tasks.inputs.norm(dim=1).numpy(), 0.999)),
+        negatives=SyntheticNegatives.imitating(network, weights, tasks) if classes else None,
+        settings=plain | {"chains": len(last)},
+        laplace_prior=laplace_prior.copy,
+    )
 
 
-def _memory(
-    data: TaskDataModule,
-    prior: Prior,
-    inference: HeadInference,
-    draws: list[Tensor],
-    batches: Iterator[Batch],
-) -> Memory:
-    if inference.architecture.sharing == "none":  # there is no shared prior to go on with
-        return {}
-    position = draws[-1]
+def _laplace_prior(
+    data: TaskDataModule, prior: ModelPrior, draws: list[Tensor], batches: Iterable[Batch]
+) -> SavedLaplacePrior:
+    """What this run's tasks, and any earlier run's, said of the shared weights."""
+    position, train = draws[-1], data.dataset.train
     # At a mode, and on average over a posterior, the evidence and the prior pull equally hard.
     slope = prior.precision * torch.stack(draws).mean(0)
-    learned = information(prior, inference, position, batches)
-    rows = float(len(data.corpus.train.labels))
-    if data.init is not None:
-        earlier = continuation.recalled(data.init, data.corpus, prior, position)
-        assert earlier is not None
-        learned += earlier.information
-        rows += continuation.remembered_rows(data.init, data.corpus)
-    memory = remember(prior, Recalled(position, slope, learned), rows)
-    return memory | {"task_rows": torch.from_numpy(data.corpus.train.lengths)}
+    information, rows = empirical_fisher(prior, position, batches), float(len(train.labels))
+    if data.init and (
+        earlier := continuation.laplace_prior(data.init, data.dataset, prior, position)
+    ):
+        information += earlier.information
+        rows += continuation.absent_rows(data.init, data.dataset)
+    return LaplacePrior(position, slope, information).saved(prior) | {
+        "rows": torch.tensor(rows, dtype=torch.float64),
+        "intercept": torch.tensor(prior.head.intercept, dtype=torch.float64),
+        "task_rows": torch.from_numpy(train.lengths),
+    }

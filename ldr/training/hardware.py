@@ -12,9 +12,8 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ldr.errors import LDRError, check_choice
-from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.inference.ranks import Ranks
-from ldr.model.architecture import Architecture
+from ldr.inference.distributed import DistributedContext
+from ldr.nn.encoders import Encoder
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 SMALLER_STEP = "Lower data.batch_rows, or data.task_rows if tasks are longer than a batch."
@@ -25,6 +24,7 @@ SMALLER_MODEL = (
 
 
 def check(trainer: Trainer) -> None:
+    """Refuse a strategy, a device or a precision that the module cannot train under."""
     strategy = trainer.strategy
     # DeepSpeed's strategy is a subclass of DDP's.
     sharded = "deepspeed" in type(strategy).__name__.lower()
@@ -53,18 +53,17 @@ def _can_build_launchers() -> bool:
     return any(map(shutil.which, compilers)) and headers.exists()
 
 
-def ranks(trainer: Trainer) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-
-
-def graphs(device: torch.device, architecture: Architecture) -> Graphs | None:
-    """Not for a backbone: padding would reach its BatchNorm, and its code may do anything."""
-    return Graphs(CudaRecorder()) if device.type == "cuda" and not architecture.backbone else None
+def context(trainer: Trainer) -> DistributedContext:
+    """This process among the Trainer's."""
+    return DistributedContext(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 
 
 @contextmanager
-def seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """The global generators follow `keys` for a while, and are then put back."""
+def seeded(encoder: Encoder, device: torch.device, *keys: int) -> Iterator[None]:
+    """An encoder's dropout follows the `keys`, and the global generators are then put back."""
+    if encoder.pure:
+        yield
+        return
     cuda = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(cuda):
         seed = hash(keys) % 2**32
@@ -76,6 +75,7 @@ def seeded(device: torch.device, *keys: int) -> Iterator[None]:
 
 @contextmanager
 def memory_advice(work: str, remedy: str) -> Iterator[None]:
+    """Turns running out of memory into an error that names the remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,21 +1,23 @@
 """Gathers diagnostics on the device, and reads them back only when it is time to log."""
 
-import math
 import time
 
 import torch
 from lightning import Trainer
 
-from ldr.data.corpus import Corpus
 from ldr.errors import LDRError
 from ldr.inference.dynamics import State
-from ldr.inference.step import Diagnostics, Learner
-from ldr.model.architecture import Architecture, Weights
+from ldr.likelihoods.base import Weights
+from ldr.nn.gradient import Diagnostics
+from ldr.nn.network import Network
+from ldr.training.step import Learner
 
 _PATIENCE = 20
+_LAYERS = {"layer1": "ldr.weight1", "layer2": "ldr.weight2"}
 
 
 def is_logging_step(trainer: Trainer, step: int) -> bool:
+    """Diagnostics are read back, and so checked, even if the Trainer logs nothing."""
     interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
     return step % (interval or 50) == 0
 
@@ -31,26 +33,30 @@ def publish(trainer: Trainer, scalars: dict[str, float]) -> None:
 
 
 class Monitor:
-    def __init__(self, learner: Learner, state: State, corpus: Corpus) -> None:
-        self._learner, self._rows = learner, len(corpus.train.labels)
-        self._label_scale = corpus.schema.label.scale
+    """Averages a run's diagnostics, and stops it if its loss stays non-finite."""
+
+    def __init__(self, learner: Learner, state: State, training_rows: int) -> None:
+        self._learner, self._state, self._rows = learner, state, training_rows
         self._divergences, self._bad_steps = state.divergences, 0
         self._restart()
 
-    def add(self, diagnostics: Diagnostics, rows: int) -> None:
+    def add(self, state: State, diagnostics: Diagnostics, rows: int) -> None:
+        """Note a step, on so many rows, that ended in this state."""
         self._steps.append(diagnostics)
         self._seen += rows
+        self._state = state
 
-    def flush(self, state: State) -> dict[str, float]:
+    def flush(self) -> dict[str, float]:
         """Averages since the last call. Raises if the loss has stayed non-finite."""
+        state, prior = self._state, self._learner.prior
         self._check_finite(state)
         evidence, residual, failures = (torch.cat(x) for x in zip(*self._steps, strict=True))
         values = {
-            "train/evidence_per_row": evidence.nanmean() / self._rows - math.log(self._label_scale),
+            "train/evidence_per_row": evidence.nanmean() / self._rows,
             "solver/residual": residual.nanmean(),
             "solver/cholesky_failures": failures.sum(),
             "dynamics/divergences": state.divergences.sum(),
-            **_prior_scales(self._learner.prior.architecture, self._weights(state)),
+            **_prior_scales(prior.network, prior.weights(state.last_finite)),
         }
         if state.step > self._learner.schedule.optimising:
             values["dynamics/step_size"] = state.step_size.mean()
@@ -62,17 +68,15 @@ class Monitor:
         self._restart()
         return scalars
 
-    def steady(self, state: State) -> bool:
+    @property
+    def steady(self) -> bool:
         """Whether most of the steps since the last flush, and those just before, were finite."""
-        recent = int((state.divergences - self._divergences).max())
+        recent = int((self._state.divergences - self._divergences).max())
         return not self._bad_steps and 2 * recent <= len(self._steps)
 
     def _restart(self) -> None:
         self._steps: list[Diagnostics] = []
         self._seen, self._started = 0, time.perf_counter()
-
-    def _weights(self, state: State) -> Weights:
-        return self._learner.prior.weights(state.refuge)
 
     def _check_finite(self, state: State) -> None:
         recent = int((state.divergences - self._divergences).max())
@@ -87,16 +91,10 @@ class Monitor:
             )
 
 
-def _prior_scales(architecture: Architecture, weights: Weights) -> dict[str, torch.Tensor]:
-    """Root mean squares. Gaussian labels are standardised, and so are the scales that they set."""
-    sizes = [architecture.features, architecture.direct, 1]
-    features, direct, intercept = weights["head.factor"].norm(dim=-1).split(sizes, dim=-1)
-    scales: Weights = {
-        "head_features": features,
-        "head_inputs": direct,
-        "head_intercept": intercept,
-    }
-    others = {"layer1": "ldr.weight1", "layer2": "ldr.weight2"}
-    others |= {"noise": "noise", "deviation": "deviation"}
-    scales |= {title: weights[name] for title, name in others.items() if name in weights}
+def _prior_scales(network: Network, weights: Weights) -> dict[str, torch.Tensor]:
+    """Root mean squares, in the units of the encoded labels."""
+    groups = weights["head.factor"].norm(dim=-1).split([network.features, network.direct, 1], -1)
+    scales = dict(zip(("head_features", "head_inputs", "head_intercept"), groups, strict=True))
+    scales |= {title: weights[name] for title, name in _LAYERS.items() if name in weights}
+    scales |= {name: weight for name, weight in weights.items() if "." not in name}
     return {f"prior/{name}": x.square().mean().sqrt() for name, x in scales.items() if x.numel()}

@@ -11,17 +11,20 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ldr.launcher import Place
+from ldr.launcher import Topology
 from ldr.training import cluster, hardware
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
+
+# Warnings for a Trainer's author, on which the user of a command or an estimator cannot act.
+_NOT_THE_USERS = ("GPU available but not used",)
 
 
 def fit(
     module: LDRModule,
     data: TaskDataModule,
     threads: int | None,
-    place: Place | None = None,
+    topology: Topology | None = None,
     checkpoint: Path | None = None,
     **settings: Any,
 ) -> None:
@@ -32,7 +35,7 @@ def fit(
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-            **cluster.trainer_settings(place or Place(), settings["accelerator"]),
+            **cluster.trainer_settings(topology or Topology(), settings["accelerator"]),
             **settings,
         )
         # Lightning reads some relative paths as addresses, and those without `weights_only`.
@@ -47,7 +50,7 @@ def fit(
 
 @contextmanager
 def _quiet(threads: int | None) -> Iterator[None]:
-    """No banners, tips or advice for a Trainer's author; and every global is put back."""
+    """No banners or tips, and every global is put back."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels, before = [logger.level for logger in loggers], torch.get_num_threads()
     try:
@@ -55,7 +58,8 @@ def _quiet(threads: int | None) -> Iterator[None]:
             logger.setLevel(logging.WARNING)
         torch.set_num_threads(threads or before)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"lightning\.")
+            for message in _NOT_THE_USERS:
+                warnings.filterwarnings("ignore", message)
             yield
     finally:
         torch.set_num_threads(before)

@@ -3,20 +3,18 @@
 It is taken on a fixed sample of the tasks and rows, so that its cost does not grow with them.
 """
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ldr.data.batching import slots_for, sweep
-from ldr.data.corpus import Corpus
-from ldr.data.tasks import Indices, Tasks
-from ldr.inference import predictive
-from ldr.inference.heads import HeadInference
-from ldr.inference.ranks import Ranks
-from ldr.model.architecture import Weights
-from ldr.model.batch import Batch
+from ldr.data.dataset import TaskDataset
+from ldr.inference.distributed import DistributedContext
+from ldr.likelihoods.base import Weights
+from ldr.nn.network import Network
+from ldr.ragged.batch import Batch
+from ldr.ragged.buckets import slots_for, sweep
+from ldr.ragged.tasks import Indices, Tasks
 
 _MOST_TASKS, _MOST_ROWS = 200, 50_000
 _BATCH_ROWS = 8192
@@ -25,22 +23,22 @@ _BATCH_ROWS = 8192
 class HeldOut:
     """Some tasks' training rows, and their rows to score. Lightning would pull a tuple apart."""
 
-    def __init__(self, train: Tasks, scored: Tasks, group: Indices, label_scale: float) -> None:
-        self.train, self.scored, self.group, self.label_scale = train, scored, group, label_scale
+    def __init__(self, train: Tasks, scored: Tasks, group: Indices, split: str) -> None:
+        self.train, self.scored, self.group, self.split = train, scored, group, split
 
     def log_loss(
-        self, inference: HeadInference, weights: Weights, ranks: Ranks
+        self, network: Network, weights: Weights, context: DistributedContext
     ) -> tuple[float, int]:
         """The mean, and the rows that it is over. Each task is scored by one of the ranks."""
         totals = torch.zeros(2, dtype=torch.float64)
-        if len(own := self.group[ranks.rank :: ranks.size]):
-            exact = {name: weight.detach().double() for name, weight in weights.items()}
-            train, scored = (_capped(part, own, ranks.device) for part in (self.train, self.scored))
-            mixture = inference.predict(exact, scored, inference.fit(exact, train).heads)
-            losses = -predictive.log_density(mixture, scored.labels[scored.mask.bool()])
-            totals[0], totals[1] = float(losses.sum()), len(losses)
-        loss, rows = ranks.sum_(totals).tolist()
-        return loss / rows + math.log(self.label_scale), int(rows)
+        if len(own := self.group[context.rank :: context.size]):
+            weights = network.encoder.in_double(weights)
+            train, scored = (_capped(x, own, context.device) for x in (self.train, self.scored))
+            predictive = network.predict(weights, scored, network.fit(weights, train).heads)
+            labels = network.likelihood.unstandardise(scored.labels[scored.mask.bool()])
+            totals[0], totals[1] = -float(predictive.log_prob(labels).sum()), len(labels)
+        loss, rows = context.sum_(totals).tolist()
+        return loss / rows, int(rows)
 
 
 class Batches:
@@ -56,16 +54,17 @@ class Batches:
         return iter(self.batches)
 
 
-def held_out(corpus: Corpus, split: str) -> Batches:
-    if split not in corpus.held_out or not len(corpus.held_out[split].order):
+def held_out(dataset: TaskDataset, split: str) -> Batches:
+    """The validation loop's batches of this split, which may be none."""
+    if split not in dataset.held_out or not len(dataset.held_out[split].order):
         return Batches([])
-    train, scored = map(corpus.schema.samples, (corpus.train, corpus.held_out[split]))
+    train, scored = map(dataset.schema.layout.samples, (dataset.train, dataset.held_out[split]))
     lengths = np.maximum(train.lengths, scored.lengths).clip(max=_BATCH_ROWS) * (scored.lengths > 0)
     order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
     enough = np.searchsorted(lengths[order].cumsum(), _MOST_ROWS) + 1
     lengths[order[min(enough, _MOST_TASKS) :]] = 0
     groups = sweep(lengths, slots_for(train, _BATCH_ROWS))
-    return Batches([HeldOut(train, scored, group, corpus.schema.label.scale) for group in groups])
+    return Batches([HeldOut(train, scored, group, split) for group in groups])
 
 
 def _capped(tasks: Tasks, group: Indices, device: torch.device) -> Batch:

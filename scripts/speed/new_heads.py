@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from ldr.data.tasks import Tasks
 from ldr.fitted.final_pass import solve
 from ldr.inference.heads import HeadInference
-from ldr.model.architecture import Architecture
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.nn.encoders import TanhEncoder
+from ldr.nn.network import Network
+from ldr.ragged.tasks import Tasks
 from speed.timing import Figure, in_turn, seconds
 
 _HEADS, _ROWS, _FEATURES, _ROUNDS = 10_000, 16, 16, 5
@@ -34,8 +36,9 @@ def new_heads(device: str) -> Iterator[Figure]:
     tasks, size = Tasks.group(*flat, np.arange(_HEADS).repeat(_ROWS), _HEADS), _FEATURES + 1
     weights = {"head.mean": torch.zeros(1, size), "head.factor": torch.eye(size)[None]}
     weights = {name: weight.to(device) for name, weight in weights.items()}
-    bare, posteriors = Architecture(_FEATURES, 0, 0, _FEATURES), ("laplace", "variational")
-    works = [partial(solve, HeadInference(bare, name), weights, tasks) for name in posteriors]
+    bare, posteriors = TanhEncoder(_FEATURES, 0, 0), ("laplace", "variational")
+    networks = (Network(bare, _FEATURES, HeadInference(Bernoulli(), name)) for name in posteriors)
+    works = [partial(solve, network, weights, tasks) for network in networks]
     for work in works:  # which loads the kernels
         work()
     share, *ours = in_turn(_ROUNDS, *(partial(seconds, work) for work in (loop, *works)))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ldr.data.corpus import prepare
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.dataset import prepare
+from ldr.data.io.reader import read_table
+from ldr.settings import DataSettings
 from speed.timing import Figure, in_turn, seconds, table
 
 _ROWS_A_TASK = 10
@@ -15,7 +15,7 @@ _SHAPES = (((100_000, 16), (1_000_000, 16)), ((1000, 1000), (1000, 10_000)))
 
 
 def _read_seconds(path: Path) -> float:
-    return seconds(lambda: prepare(read_table(path), Roles()))
+    return seconds(lambda: prepare(read_table(path), DataSettings(path)))
 
 
 def reading(device: str) -> Iterator[Figure]:

@@ -13,7 +13,7 @@ from ldr import LDRModule, TaskDataModule
 from ldr.data.teacher import Teacher
 from ldr.inference.heads import POSTERIORS, HeadInference
 from ldr.inference.regression import pose
-from ldr.model.architecture import Architecture
+from ldr.likelihoods.bernoulli import Bernoulli
 from ldr.training import defaults, runner
 from speed.timing import Figure, in_turn, now, seconds, tasks
 
@@ -93,9 +93,9 @@ def kernel(device: str) -> Iterator[Figure]:
     design = torch.randn(1, heads, ROWS, 17, device=device) / 4
     labels = torch.rand(heads, ROWS, device=device).round()
     for name, reference in ((name, POSTERIORS[name]) for name in ("laplace", "variational")):
-        inference = HeadInference(Architecture(16, 0, 0, 16), name)
+        inference = HeadInference(Bernoulli(), name)
         problem, _ = pose(
-            inference.likelihood, 0 * labels[None], design, labels, torch.ones_like(labels)
+            inference.likelihood, 0 * labels[None], design, labels, torch.ones_like(labels), {}
         )
         works = [
             partial(each, problem, 3) for each in (inference.solver_on(design.device), reference)

@@ -106,7 +106,7 @@ def test_a_multirun_gives_each_job_a_folder(run):
     configs = [yaml.safe_load(Path(f"sweep/{i}/config.yaml").read_text()) for i in range(4)]
     jobs = [(config["seed"], config["model"]["name"]) for config in configs]
     assert jobs == [(1, "baxter"), (1, "linear"), (2, "baxter"), (2, "linear")]
-    shapes = [ldr.load(f"sweep/{i}").inference.architecture for i in (0, 1)]
+    shapes = [ldr.load(f"sweep/{i}").network for i in (0, 1)]
     assert shapes[0].direct == 0 and shapes[1].features == 0
 
 

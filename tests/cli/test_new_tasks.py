@@ -71,7 +71,7 @@ def test_a_holdout_is_reported_and_a_later_run_keeps_the_earlier_choices(capsys)
     assert command("adapt run=first data.path=rows.csv out=adapted") == 0
     assert command("train init=adapted data.path=rows.csv trainer.max_steps=2 out=second") == 0
     later = ldr.load("second")
-    assert (len(later.tasks), later.inference.posterior, later.heads.draws) == (8, "laplace", 4)
+    assert (len(later.tasks), later.settings["posterior"], later.heads.draws) == (8, "laplace", 4)
     assert command("train init=absent data.path=rows.csv") == 2
 
 

@@ -7,7 +7,7 @@ import pytest
 import ldr
 from ldr.cli import main
 from ldr.inference.kernels import cpu
-from tests.support import fit, python, table
+from tests.support import fitted, python, table
 
 FRAME = table(30, 100)
 TRAIN = [
@@ -50,7 +50,7 @@ def test_with_torch_no_kernel_is_touched(capsys, monkeypatch):
 
 
 def test_a_few_predictions_do_not_wait_for_numba(tmp_path):
-    fit(FRAME, steps=3).fitted.save("run")
+    fitted().save("run")
     words = [
         "predict",
         f"run={tmp_path}/run",
@@ -66,7 +66,7 @@ def test_a_few_predictions_do_not_wait_for_numba(tmp_path):
 def test_an_unknown_solver_is_refused(capsys):
     assert main([*TRAIN, "solver=fast"]) == 2
     assert "solver must be one of auto, torch" in capsys.readouterr().err
-    fit(FRAME, steps=3).fitted.save("run")
+    fitted().save("run")
     with pytest.raises(ldr.LDRError, match="solver must be one of"):
         ldr.load("run", solver="fast")
 
@@ -75,7 +75,7 @@ def test_an_unknown_solver_is_refused(capsys):
 @pytest.mark.parametrize("numeric", [False, True])
 def test_both_solvers_train_the_same_model(numeric, sharing):
     frame = table(numeric=numeric)
-    ours, theirs = (fit(frame, 20, sharing=sharing, solver=x).fitted for x in ("auto", "torch"))
+    ours, theirs = (fitted(numeric, sharing=sharing, solver=x) for x in ("auto", "torch"))
     np.testing.assert_allclose(ours.tasks["evidence"], theirs.tasks["evidence"], atol=0.01)
     pd.testing.assert_frame_equal(ours.predict(frame), theirs.predict(frame), atol=1e-3, rtol=1e-3)
 

@@ -7,20 +7,14 @@ import torch
 from PIL import Image
 
 import ldr
-from ldr.data.corpus import prepare
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.io.reader import read_table
+from tests.support import prepared
 
-RNG = np.random.default_rng(0)
 ARRAYS = {
     "task": np.repeat(["007", "7"], 20),
-    "label": RNG.integers(2, size=40),
-    "x": RNG.normal([5, -3, 0], [2, 0.1, 1], (40, 3)),
+    "label": np.random.default_rng(0).integers(2, size=40),
+    "x": np.random.default_rng(1).normal([5, -3, 0], [2, 0.1, 1], (40, 3)),
 }
-
-
-def corpus(source, roles=None, **options):
-    return prepare(read_table(source), roles or Roles(), **options)
 
 
 def test_every_container_of_arrays_gives_the_same_standardised_tasks():
@@ -33,7 +27,7 @@ def test_every_container_of_arrays_gives_the_same_standardised_tasks():
     tensors = ARRAYS | {"x": torch.tensor(ARRAYS["x"]), "label": ARRAYS["label"][:, None]}
     x = ARRAYS["x"]
     for source in (ARRAYS, tensors, "all.npz", "folder", "one.npy"):
-        found = corpus(source)
+        found = prepared(source)
         assert found.task_ids == ["007", "7"]
         assert found.train.labels.tolist() == ARRAYS["label"].tolist()
         np.testing.assert_allclose(found.train.inputs, (x - x.mean(0)) / x.std(0), atol=1e-6)
@@ -42,16 +36,16 @@ def test_every_container_of_arrays_gives_the_same_standardised_tasks():
 def test_an_array_is_scaled_on_training_rows_and_a_gap_is_average():
     x = ARRAYS["x"].copy()
     x[1::2], x[0, 0] = 1e6, np.nan
-    found = corpus(ARRAYS | {"x": x, "split": np.tile(["train", "test"], 20)})
+    found = prepared(ARRAYS | {"x": x, "split": np.tile(["train", "test"], 20)})
     assert found.schema.array.centre == pytest.approx(np.nanmean(x[::2], 0))
     assert found.train.inputs[0, 0] == 0 and found.held_out["test"].inputs.max() < 30
-    np.testing.assert_allclose(corpus(ARRAYS, scale_arrays=False).train.inputs, ARRAYS["x"], 1e-6)
+    np.testing.assert_allclose(prepared(ARRAYS, scale_arrays=False).train.inputs, ARRAYS["x"], 1e-6)
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((8, 6), (2, 4)), ((8, 6, 3), (2, 4))])
 def test_image_arrays_shrink_by_averaging(shape, axes):
-    images = RNG.random((40, *shape))
-    found = corpus(ARRAYS | {"x": images}, image_size=4, scale_arrays=False)
+    images = np.random.default_rng(0).random((40, *shape))
+    found = prepared(ARRAYS | {"x": images}, image_size=4, scale_arrays=False)
     expected = images.reshape(40, 4, 2, 3, 2, *shape[2:]).mean(axes)
     np.testing.assert_allclose(found.train.inputs, expected.reshape(40, -1), atol=1e-6)
 
@@ -69,7 +63,7 @@ def test_image_arrays_shrink_by_averaging(shape, axes):
 def test_bad_arrays_are_refused_by_their_cause(change, message):
     np.savez("bad.npz", **ARRAYS | change)
     with pytest.raises(ldr.LDRError, match=message):
-        corpus("bad.npz")
+        prepared("bad.npz")
 
 
 def test_a_cut_off_file_and_another_shape_are_refused():
@@ -78,7 +72,7 @@ def test_a_cut_off_file_and_another_shape_are_refused():
     with pytest.raises(ldr.LDRError, match=r"Cannot read cut\.npz"):
         read_table("cut.npz")
     with pytest.raises(ldr.LDRError, match=r"shape \[4\], but the model was trained on \[3\]"):
-        corpus(ARRAYS).schema.inputs(read_table(np.zeros((2, 4))))
+        prepared(ARRAYS).schema.inputs(read_table(np.zeros((2, 4))))
 
 
 def save(name, pixels):
@@ -87,7 +81,7 @@ def save(name, pixels):
 
 
 def test_a_folder_gives_splits_nested_classes_and_pixels():
-    pixels = RNG.integers(256, size=(3, 6, 4), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(3, 6, 4), dtype=np.uint8)
     names = ["test/latin/a/1.PNG", "train/007/x.pgm", "train/latin/a/2.bmp"]
     for name, image in zip(names, pixels, strict=True):
         save(f"set/{name}", image)
@@ -101,7 +95,7 @@ def test_a_folder_gives_splits_nested_classes_and_pixels():
     }
     pd.testing.assert_frame_equal(table.frame.reset_index(drop=True), pd.DataFrame(expected))
     assert (table.arrays["image"] == pixels).all()
-    found = prepare(table, Roles())
+    found = prepared(table)
     assert found.task_ids == ["007", "latin/a"] and found.schema.array.shape == [6, 4]
 
 
@@ -120,7 +114,10 @@ def test_images_of_any_size_depth_and_colour_become_one_array():
 @pytest.mark.parametrize("kept", [0, 20, 200])
 def test_a_corrupt_image_is_named(kept):
     for name in "12":
-        save(f"set/a/{name}.png", RNG.integers(256, size=(20, 20), dtype=np.uint8))
+        save(
+            f"set/a/{name}.png",
+            np.random.default_rng(0).integers(256, size=(20, 20), dtype=np.uint8),
+        )
     Path("set/a/2.png").write_bytes(Path("set/a/2.png").read_bytes()[:kept])
     with pytest.raises(ldr.LDRError, match=r"Cannot read the image set.a.2\.png"):
         read_table("set")
@@ -129,10 +126,10 @@ def test_a_corrupt_image_is_named(kept):
 def test_a_stray_image_or_folder_never_turns_test_images_into_training_ones():
     for name in ("train/a/1", "train/b/1", "test/a/1", "preview"):
         save(f"set/{name}.png", np.zeros((4, 4), np.uint8))
-    assert prepare(read_table("set"), Roles()).task_ids == ["a", "b"]
+    assert prepared("set").task_ids == ["a", "b"]
     save("set/dev/a/1.png", np.zeros((4, 4), np.uint8))
     with pytest.raises(ldr.LDRError, match="'dev' beside its splits"):
         read_table("set")
     for name in ("train/1", "car/1"):
         save(f"vehicles/{name}.png", np.zeros((4, 4), np.uint8))
-    assert prepare(read_table("vehicles"), Roles()).task_ids == ["car", "train"]
+    assert prepared("vehicles").task_ids == ["car", "train"]

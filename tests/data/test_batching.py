@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from ldr.data.batching import BatchStream, sweep
-from ldr.data.tasks import Tasks
+from ldr.data.batching import BatchStream
+from ldr.ragged.buckets import sweep
+from ldr.ragged.tasks import Tasks
 from tests.support import ragged
 
 LENGTHS = np.random.default_rng(0).integers(1, 200, 300)

@@ -13,12 +13,10 @@ import pytest
 import torch
 
 from ldr.data import limits, storage
-from ldr.data.corpus import prepare
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.io.reader import read_table
 from ldr.errors import LDRError
 from tests.processes import Child
-from tests.support import fit, table
+from tests.support import fit, prepared, table
 
 _SPARE_BYTES, _BOMB_BYTES = 400_000_000, 600_000_000
 
@@ -76,7 +74,7 @@ def test_below_the_limits_memory_is_linear_in_the_files_size():
         x.add_prefix("x").assign(task=x.index // 4, label=x.index % 2).to_csv("t.csv", index=False)
         tracemalloc.start()
         try:
-            prepare(read_table("t.csv"), Roles())
+            prepared("t.csv")
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -88,11 +86,11 @@ def test_below_the_limits_memory_is_linear_in_the_files_size():
 
 def test_rare_levels_are_merged_with_a_warning_and_too_many_in_all_are_refused(caplog, monkeypatch):
     frame = read_table(table(40, 100).assign(code=[f"c{i // 2}" for i in range(4000)]))
-    assert prepare(frame, Roles()).schema.features[-1].width == 1024
+    assert prepared(frame).schema.features[-1].width == 1024
     assert "1,024 commonest of its 2,000 levels" in caplog.text
     monkeypatch.setattr(limits, "LEVELS", 1000)
     with pytest.raises(LDRError, match=r"1,027 levels in all.*data\.ignore, such as 'code'"):
-        prepare(frame, Roles())
+        prepared(frame)
 
 
 def test_inputs_in_a_mapped_file_give_the_same_model_and_leave_nothing(monkeypatch, tmp_path):
@@ -107,8 +105,8 @@ def test_inputs_in_a_mapped_file_give_the_same_model_and_leave_nothing(monkeypat
 
 
 def test_without_a_disk_they_stay_in_memory(monkeypatch, caplog):
-    expected = prepare(read_table(table()), Roles()).train.inputs
+    expected = prepared(table()).train.inputs
     monkeypatch.setattr(storage, "_LARGEST_IN_MEMORY", 100)
     monkeypatch.setattr(storage, "_folder", lambda: Path("absent"))
-    assert torch.equal(prepare(read_table(table()), Roles()).train.inputs, expected)
+    assert torch.equal(prepared(table()).train.inputs, expected)
     assert "TMPDIR" in caplog.text

@@ -12,11 +12,10 @@ import pandas as pd
 import pytest
 import torch
 
-from ldr.data.corpus import prepare
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.io.reader import read_table
+from ldr.data.layouts import layout_of
 from ldr.errors import LDRError
-from tests.support import table
+from tests.support import prepared, table
 
 FRAME = table(4, 8, numeric=True).replace({"red": "rouge foncé"})
 FRAME.loc[[1, 9], "x1"] = None
@@ -72,15 +71,18 @@ def read(content, **options):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_every_form_gives_the_same_tasks(form):
-    expected, actual = (prepare(t, Roles()) for t in (read_table(FRAME), read(SAVED[form])))
-    assert actual.task_ids == expected.task_ids and actual.schema.label == expected.schema.label
+    expected, actual = (prepared(t) for t in (read_table(FRAME), read(SAVED[form])))
+    assert (
+        actual.task_ids == expected.task_ids
+        and actual.schema.likelihood == expected.schema.likelihood
+    )
     torch.testing.assert_close(actual.train.inputs, expected.train.inputs)
     torch.testing.assert_close(actual.train.labels, expected.train.labels)
 
 
 def test_a_partitioned_parquet_folder():
     FRAME.to_parquet("parts", partition_cols=["task"])
-    assert prepare(read_table("parts"), Roles()).task_ids == ["t0", "t1", "t2", "t3"]
+    assert prepared("parts").task_ids == ["t0", "t1", "t2", "t3"]
 
 
 @pytest.mark.parametrize("ids", [["007", "7"], pd.array([7, 10], "Int64")])
@@ -89,7 +91,7 @@ def test_a_partitions_name_is_text_and_stray_files_are_passed_over(ids):
     for name in ("_SUCCESS", "README.md"):
         Path("dt=1", name).write_text("done")
     found = read_table("dt=1")
-    assert sorted(Roles().task_ids(found)) == sorted(map(str, ids)) and len(found.names) == 2
+    assert sorted(layout_of().task_ids(found)) == sorted(map(str, ids)) and len(found.names) == 2
 
 
 @pytest.mark.parametrize(
@@ -127,28 +129,28 @@ def test_signs_that_disagree_about_the_decimal_mark_are_refused(content, usual):
 def test_a_stray_word_among_dates_is_reported_with_its_row(form):
     frame = FRAME.assign(split="train", day=pd.date_range("2022-01-01", periods=32).strftime(form))
     frame.loc[3, "day"] = "-"
-    day = next(f for f in prepare(read_table(frame), Roles()).schema.features if f.name == "day")
+    day = next(f for f in prepared(frame).schema.features if f.name == "day")
     assert day.centre == pytest.approx(18993 + (496 - 3) / 31)
     frame.loc[7, "day"] = "unknown"
     with pytest.raises(LDRError, match="'day', row 8: 'unknown' is not a date"):
-        prepare(read_table(frame), Roles())
+        prepared(frame)
 
 
 def test_a_note_in_most_cells_does_not_make_numbers_into_categories():
     frame = table().astype({"x1": str})
     frame.loc[100:, "x1"] = "not measured"
     with pytest.raises(LDRError, match=r"'x1', row 101 .* 'not measured' is not a number"):
-        prepare(read_table(frame), Roles())
+        prepared(frame)
 
 
 def test_a_task_whose_labels_are_all_minus_signs_is_kept():
-    corpus = prepare(read("x,A,B\n1,+,-\n2,-,-\n3,+,-\n"), Roles(labels=["A", "B"]))
-    assert corpus.train.lengths.tolist() == [3, 3]
+    dataset = prepared(read("x,A,B\n1,+,-\n2,-,-\n3,+,-\n"), labels=["A", "B"])
+    assert dataset.train.lengths.tolist() == [3, 3]
 
 
 def test_every_spelling_of_a_split():
     rows = "".join(f"a,1,{split}\n" for split in ("Train", "val", "valid", " Validation", "test"))
-    found = Roles().examples(read(f"task,label,split\n{rows}")).splits
+    found = layout_of().examples(read(f"task,label,split\n{rows}")).splits
     assert list(found) == ["train", "val", "val", "val", "test"]
 
 
@@ -169,7 +171,7 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
     book.active["C2"].number_format = book.active["C3"].number_format = "0%"
     book.save("book.xlsx")
     found = read_table("book.xlsx", usual_decimal=",")
-    assert list(Roles().task_ids(found)) == ["007", "1.234"]
+    assert list(layout_of().task_ids(found)) == ["007", "1.234"]
     assert [found.numbers(name)[0].tolist() for name in ("x", "share")] == [[1.234, 2.345], [7, 50]]
     assert list(found.text("day")) == ["2024-02-01", "2024-02-02T12:00:00"]
     assert list(found.text("note")) == ['a,"b"\nc', ""]
@@ -177,15 +179,18 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
 
 def test_task_ids_are_text_as_typed():
     ids = ["007", "7", "NA", "1.10", "1.1", "null"]
-    assert list(Roles().task_ids(read("task,x\n" + "".join(f"{i},1\n" for i in ids)))) == ids
+    assert list(layout_of().task_ids(read("task,x\n" + "".join(f"{i},1\n" for i in ids)))) == ids
 
 
 def test_typed_ids_match_the_same_digits_in_text():
     big = 2**60 + 1
     for ids in ([7, big], pd.array([7, big], "Int64"), pd.Categorical([7, big])):
-        found = Roles().task_ids(read(pd.DataFrame({"task": ids}).to_parquet()))
+        found = layout_of().task_ids(read(pd.DataFrame({"task": ids}).to_parquet()))
         assert list(found) == ["7", str(big)]
-    assert list(Roles().task_ids(read_table(pd.DataFrame({"task": [7.0, 7.5]})))) == ["7", "7.5"]
+    assert list(layout_of().task_ids(read_table(pd.DataFrame({"task": [7.0, 7.5]})))) == [
+        "7",
+        "7.5",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -198,8 +203,8 @@ def test_typed_ids_match_the_same_digits_in_text():
     ],
 )
 def test_numbers_as_spreadsheets_write_them(cells, expected):
-    values, stray = read("task;x\n" + "".join(f"a;{cell}\n" for cell in cells)).numbers("x")
-    assert values.tolist() == expected and not stray.any()
+    values, unparseable = read("task;x\n" + "".join(f"a;{cell}\n" for cell in cells)).numbers("x")
+    assert values.tolist() == expected and not unparseable.any()
 
 
 def test_one_columns_commas_do_not_rescale_another():
@@ -208,7 +213,7 @@ def test_one_columns_commas_do_not_rescale_another():
 
 
 def test_later_tables_are_read_with_the_training_tables_decimal_mark():
-    schema = prepare(read(SAVED["semicolons and decimal commas"]), Roles()).schema
+    schema = prepared(read(SAVED["semicolons and decimal commas"])).schema
     Path("later").write_text("task;x\na;5.200\n")
     assert schema.read("later").numbers("x")[0].tolist() == [5200]
 

@@ -12,8 +12,8 @@ import pandas as pd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.io.reader import read_table
+from ldr.data.layouts import layout_of
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -48,9 +48,9 @@ def check(content, rows, **options):
         Path(folder, "table").write_bytes(content)
         table = read_table(Path(folder, "table"), **options)
     ids, numbers, labels = zip(*rows, strict=True)
-    values, stray = table.numbers(table.find("x"))
-    assert len(table.names) == 3 and not stray.any()
-    assert tuple(Roles().task_ids(table)) == ids
+    values, unparseable = table.numbers(table.find("x"))
+    assert len(table.names) == 3 and not unparseable.any()
+    assert tuple(layout_of().task_ids(table)) == ids
     assert tuple(table.classes(table.find("label"))) == labels
     np.testing.assert_allclose(values, np.array(numbers, float), rtol=1e-14)
 

@@ -6,15 +6,16 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from ldr.data.reader import read_table
-from ldr.data.tasks import Tasks
-from ldr.evaluation import anatomy, intervals
+from ldr.data.io.reader import read_table
+from ldr.evaluation import diagnostics, intervals
 from ldr.evaluation.baselines import Rows, baselines
 from ldr.evaluation.comparison import _gains, compare
 from ldr.evaluation.scores import evaluate
-from tests.support import fit, table
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.likelihoods.gaussian import Gaussian
+from ldr.ragged.tasks import Tasks
+from tests.support import fit, fitted, table
 
-RNG = np.random.default_rng(0)
 FRAME = table(rows=40)
 
 
@@ -28,59 +29,59 @@ def compared(model, frame, **settings):
     return compare(model, found, evaluate(model, found, **settings))
 
 
-def test_the_interval_of_a_mean_is_students_and_repeated_rows_do_not_narrow_it():
-    values = pd.Series(RNG.normal(size=30))
+def test_the_interval_of_a_mean_is_students_and_repeated_rows_do_not_narrow_it(rng):
+    values = pd.Series(rng.normal(size=30))
     expected = stats.t.interval(0.9, 29, values.mean(), values.sem())
     assert intervals.mean(values, values.index)[1:] == pytest.approx(expected)
     thrice = pd.concat([values] * 3)
     assert intervals.mean(thrice, thrice.index)[1:] == pytest.approx(expected)
 
 
-def test_the_interval_of_an_auc_is_the_bootstraps():
-    labels = pd.Series(RNG.random(400) < 0.25).astype(float)
-    scores = (labels + RNG.normal(size=400)).round(1)
-    samples = RNG.integers(400, size=(500, 400))
+def test_the_interval_of_an_auc_is_the_bootstraps(rng):
+    labels = pd.Series(rng.random(400) < 0.25).astype(float)
+    scores = (labels + rng.normal(size=400)).round(1)
+    samples = rng.integers(400, size=(500, 400))
     areas = [roc_auc_score(labels.to_numpy()[i], scores.to_numpy()[i]) for i in samples]
     value, *ends = intervals.auc(labels, scores, labels.index)
     assert value == pytest.approx(roc_auc_score(labels, scores))
     assert ends == pytest.approx(np.quantile(areas, [0.05, 0.95]), abs=0.008)
 
 
-def rows_of(rule, tasks=6, rows=150):
+def rows_of(rule, rng, tasks=6, rows=150):
     owners = np.tile(np.arange(tasks), rows)
-    x = RNG.normal(size=(len(owners), 2))
+    x = rng.normal(size=(len(owners), 2))
     labels = torch.tensor(rule(x, owners)).float()
     return Rows.of(Tasks.group(torch.tensor(x).float(), labels, owners, tasks), False)
 
 
-def test_baselines_for_tasks_that_disagree():
+def test_baselines_for_tasks_that_disagree(rng):
     def rule(x, task):
-        return RNG.logistic(2 * x[:, 0] * (-1) ** task) > 0
+        return rng.logistic(2 * x[:, 0] * (-1) ** task) > 0
 
-    train, test = rows_of(rule), rows_of(rule)
-    found = baselines(train, test, "bernoulli", False, 0, None)
+    train, test = rows_of(rule, rng), rows_of(rule, rng)
+    found = baselines(train, test, Bernoulli(), False, 0, None)
     expected = np.empty(len(test.labels))
     for task in range(6):
-        own, asked = train.take(train.owners == task), test.owners == task
+        own, asked = train[train.owners == task], test.owners == task
         alone = LogisticRegression().fit(own.inputs, own.labels)
-        expected[asked] = alone.predict_proba(test.take(asked).inputs)[:, 1]
+        expected[asked] = alone.predict_proba(test[asked].inputs)[:, 1]
     assert np.abs(found["separate"].predictions - expected).mean() < 0.04
     assert found["base_rate"].predictions == pytest.approx(train.labels.mean(), abs=1e-3)
     assert found["pooled"].losses.mean() == pytest.approx(np.log(2), abs=0.02)
 
 
-def test_the_pooled_baseline_finds_a_shared_curve_and_its_noise():
+def test_the_pooled_baseline_finds_a_shared_curve_and_its_noise(rng):
     def rule(x, task):
-        return np.abs(x[:, 0]) + RNG.normal(0, 0.3, len(x))
+        return np.abs(x[:, 0]) + rng.normal(0, 0.3, len(x))
 
-    pooled = baselines(rows_of(rule), rows_of(rule), "gaussian", False, 0, None)["pooled"]
+    pooled = baselines(rows_of(rule, rng), rows_of(rule, rng), Gaussian(), False, 0, None)["pooled"]
     assert "trees" in pooled.description
     assert pooled.losses.mean() == pytest.approx(stats.norm.entropy(scale=0.3), abs=0.15)
 
 
-def test_one_task_that_is_really_worse_is_found_among_many_that_lose_by_chance():
+def test_one_task_that_is_really_worse_is_found_among_many_that_lose_by_chance(rng):
     tasks = pd.Series(np.repeat(np.arange(300), 20))
-    found = _gains(RNG.normal(0, 0.5, len(tasks)) - 0.7 * (tasks == 7), tasks)
+    found = _gains(rng.normal(0, 0.5, len(tasks)) - 0.7 * (tasks == 7), tasks)
     assert (found["gain"] < 0).sum() > 100 and list(found.index[found["worse"]]) == [7]
 
 
@@ -135,21 +136,21 @@ def test_test_rows_are_in_sample_if_the_run_ignored_the_split():
     assert evaluate(model, read_table(FRAME)).overall["in_sample"]
 
 
-def test_distances_in_the_layout_are_those_between_predictions():
+def test_distances_in_the_task_map_are_those_between_predictions():
     frame = table(numeric=True)
-    model, probe = fit(frame, steps=30).fitted, frame.head(40)
-    places = anatomy.layout(model, model.schema.inputs(read_table(probe)))
+    model, probe = fitted(numeric=True), frame.head(40)
+    places = diagnostics.task_map(model, model.schema.inputs(read_table(probe)))
     means = model.predict_tasks(probe)
     expected = ((means["t0"] - means["t5"]) ** 2).mean() ** 0.5
     assert np.linalg.norm(places.loc["t0"] - places.loc["t5"]) == pytest.approx(expected)
 
 
-def test_one_shared_curve_uses_one_feature():
+def test_one_shared_curve_uses_one_feature(rng):
     frame = table(tasks=30, numeric=True)
-    slopes = RNG.normal(size=30).repeat(20)
-    frame["label"] = slopes * np.tanh(2 * frame["x1"]) + RNG.normal(0, 0.05, len(frame))
+    slopes = rng.normal(size=30).repeat(20)
+    frame["label"] = slopes * np.tanh(2 * frame["x1"]) + rng.normal(0, 0.05, len(frame))
     model = fit(frame, steps=200, features=4, direct_inputs=0).fitted
-    variances = anatomy.feature_variances(model, anatomy.probe(model, read_table(frame)))
-    assert anatomy.features_in_use(variances) == 1
+    variances = diagnostics.feature_variances(model, diagnostics.probe(model, read_table(frame)))
+    assert diagnostics.features_in_use(variances) == 1
     noise = model.weights["noise"].square().mean().item()
     assert variances.sum() * noise == pytest.approx(1, abs=0.25)  # the labels are standardised

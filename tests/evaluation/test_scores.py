@@ -3,10 +3,10 @@ import pytest
 from scipy import stats
 from sklearn.metrics import log_loss, roc_auc_score
 
-from ldr.data.reader import read_table
+from ldr.data.io.reader import read_table
 from ldr.errors import LDRError
 from ldr.evaluation.scores import evaluate
-from tests.support import fit, table
+from tests.support import fitted, table
 
 FRAME = table()
 TEST = FRAME[FRAME["split"] == "test"]
@@ -14,7 +14,7 @@ TEST = FRAME[FRAME["split"] == "test"]
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(FRAME, steps=30).fitted
+    return fitted()
 
 
 def test_scores_match_scikit_learn_and_skip_tasks_with_one_class(model):
@@ -36,7 +36,7 @@ def test_one_class_in_all_leaves_the_auc_undefined(model):
 
 def test_a_numeric_labels_log_loss_is_its_negative_log_density():
     frame = table(numeric=True)
-    model, test = fit(frame, hyperposterior="point").fitted, frame[frame["split"] == "test"]
+    model, test = fitted(numeric=True, hyperposterior="point"), frame[frame["split"] == "test"]
     result = model.predict(test)
     expected = -stats.norm.logpdf(test["label"], result["prediction"], result["std"]).mean()
     assert evaluate(model, read_table(frame)).overall["log_loss"] == pytest.approx(expected)

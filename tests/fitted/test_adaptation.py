@@ -1,11 +1,12 @@
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import ldr
-from ldr.fitted import store
+from ldr.nn import store
 from tests.support import fit, table
 
 COLUMNS = ["prediction", "std", "lower", "upper"]
@@ -51,7 +52,7 @@ def test_a_gaussian_head_and_its_evidence_are_those_of_dense_algebra(gaussian):
     rows = environment(numeric=True)[1].query("task == 't30'")
     adapted = gaussian.adapt(rows.iloc[:7]).adapt(rows.iloc[7:20])
     x = gaussian.schema.inputs(gaussian.schema.read(rows)).double().numpy()
-    label, means, evidence = gaussian.schema.label, [], []
+    label, means, evidence = gaussian.schema.likelihood, [], []
     for draw in range(gaussian.heads.draws):
         w = {name: weight[draw].double().numpy() for name, weight in gaussian.weights.items()}
         phi = np.tanh(
@@ -109,11 +110,11 @@ def test_a_file_that_grows_counts_each_row_once(model):
 
 
 @pytest.mark.parametrize("numeric", [False, True])
-def test_a_stranger_draws_a_warning_and_a_relative_does_not(numeric, model, gaussian, caplog):
+def test_an_outlier_draws_a_warning_and_a_typical_task_does_not(numeric, model, gaussian, caplog):
     rows = environment(numeric)[1]
     shuffled = np.random.default_rng(0).permutation(rows["label"])
     cases = {
-        "relative": rows.query("task == 't30'"),
+        "typical": rows.query("task == 't30'"),
         "flipped": rows.query("task == 't31'").eval(f"label = {100 if numeric else 1} - label"),
         "unrelated": rows.assign(label=shuffled),
         "far": rows.eval("x1 = 50 + x1"),
@@ -121,7 +122,7 @@ def test_a_stranger_draws_a_warning_and_a_relative_does_not(numeric, model, gaus
     frame = pd.concat([part.assign(task=name) for name, part in cases.items()])
     with caplog.at_level(logging.WARNING):
         report = (gaussian if numeric else model).adapt(frame).report
-    assert report.loc["relative", "warning"] == "" and report.loc["relative", "surprise"] < 0
+    assert report.loc["typical", "warning"] == "" and report.loc["typical", "surprise"] < 0
     assert all(word in report.loc[word, "warning"] for word in ("flipped", "unrelated", "far"))
     assert "Task 'flipped' does not look like the others" in caplog.text
 
@@ -143,9 +144,9 @@ def test_only_labelled_training_rows_are_learned(model):
 
 def test_heads_land_in_the_right_chunks(model, monkeypatch):
     monkeypatch.setattr(store, "_CHUNK_BYTES", 4 * model.heads.chunks[0]()[0].nbytes)
-    heads = store.HeadStore.holding(model.heads.architecture, model.heads.chunks[0]())
+    heads = store.HeadStore.holding(model.network, model.heads.chunks[0]())
     rows = pd.concat([OLD.assign(task=OLD["task"] + "b").iloc[:500], NEW.assign(task="t9")])
-    ldr.FittedModel(**vars(model) | {"heads": heads}).adapt(rows).save("run")
+    replace(model, heads=heads).adapt(rows).save("run")
     assert len(ldr.load("run").heads.chunks) == 11
     assert difference(ldr.load("run"), model.adapt(rows), pd.concat([rows, OLD])) == 0
 

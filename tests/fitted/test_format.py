@@ -9,8 +9,8 @@ import pytest
 
 import ldr
 from ldr.fitted import format as model_format
-from ldr.fitted import store
-from tests.support import fit, table
+from ldr.nn import store
+from tests.support import fit, fitted, table
 
 FRAME = table()
 
@@ -42,7 +42,7 @@ assert not {"lightning", "pytorch_lightning", "hydra", "omegaconf"} & set(sys.mo
 )
 def test_every_kind_of_model_survives_two_saves_and_the_loss_of_its_files(settings):
     frame = table(numeric=True)
-    model = fit(frame, steps=10, **settings).fitted
+    model = fitted(numeric=True, **settings)
     model.save("one")
     ldr.load("one").save("one")
     loaded = ldr.load("one")

@@ -7,14 +7,14 @@ import torch
 from scipy import integrate, special, stats
 
 from ldr.errors import LDRError
-from tests.support import fit, table
+from tests.support import fit, fitted, table
 
 COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
 
 
 @pytest.fixture(scope="module", params=["hard", "soft", "none"])
 def model(request):
-    return fit(table(), steps=30, sharing=request.param).fitted
+    return fitted(sharing=request.param)
 
 
 def test_one_row_out_for_each_row_in_and_in_order(model):

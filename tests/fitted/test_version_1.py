@@ -29,7 +29,6 @@ def answers(model, data):
     return pd.concat([model.predict(data), model.adapt(some).predict(data)], ignore_index=True)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("kind", ["binary", "numeric_soft", "wide", "images"])
 def test_it_predicts_adapts_is_saved_again_and_is_trained_further(kind):
     assert json.loads((SAVED / kind / "model/model.json").read_text())["format_version"] == 1

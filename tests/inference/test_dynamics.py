@@ -10,7 +10,7 @@ def run(gradient_of, size, schedule, chains=1):
         gradient = gradient_of(state)
         state = advance(state, schedule, gradient[:, 0] * 0, gradient, torch.ones(size), None)
         if schedule.keeps(state.step):
-            draws.append(state.refuge)
+            draws.append(state.last_finite)
     return state, draws
 
 
@@ -43,10 +43,10 @@ def test_a_diverged_chain_goes_back_and_the_others_go_on():
     gradient[0, 1] = torch.inf
     after = advance(state, schedule, torch.zeros(2), gradient, torch.ones(4), None)
     assert all(field.isfinite().all() for field in after[1:])
-    assert torch.equal(after.position[0], state.refuge[0])
+    assert torch.equal(after.position[0], state.last_finite[0])
     assert after.step_size[0] == state.step_size[0] / 2
     assert after.divergences.flatten().tolist() == [1, 0]
-    assert torch.equal(after.refuge[1], state.position[1])
+    assert torch.equal(after.last_finite[1], state.position[1])
 
 
 def test_a_point_estimate_reaches_the_mode():

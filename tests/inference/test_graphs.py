@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ldr.data.batching import BatchStream
 from ldr.inference.graphs import Graphs, static
-from ldr.inference.step import log_posterior, step
+from ldr.training.step import log_posterior, step
 from tests.support import ragged, small_learner
 
 # A tape sees nothing of what the CPU kernels do, and they are never captured.

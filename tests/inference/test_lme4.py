@@ -5,13 +5,11 @@ import pandas as pd
 import pytest
 import torch
 
-from ldr.data.tasks import Tasks
-from ldr.inference.heads import HeadInference
-from ldr.model.architecture import Architecture
-from tests.support import fit, shared
+from ldr.ragged.tasks import Tasks
+from tests.support import fit, network, shared
 
 # The file, its inputs, the log likelihood, the mean with the intercept last, the head weights
-# that vary, their covariance, and the noise variance; all from lme4 1.1-31.
+# that vary, their covariance, and the noise variance; all from lme4 1.1-31, or glmmTMB 1.1.14.
 CONTRACEPTION = ("contraception", ["age", "urban"])
 FITS = {
     "intercept": (
@@ -30,6 +28,15 @@ FITS = {
         [[0.671004, -0.396727], [-0.396727, 0.355373]],
         None,
     ),
+    "poisson": (
+        "epil",
+        ["lbase", "treated", "lage", "V4", "lbase_treated"],
+        -665.4744,
+        [0.8835, -0.3342, 0.4809, -0.1598, 0.3389, 1.8328],
+        [5],
+        [[0.5011**2]],
+        None,
+    ),
     "gaussian": (
         "sleepstudy",
         ["days"],
@@ -40,36 +47,33 @@ FITS = {
         654.946,
     ),
 }
+LIKELIHOODS = {"contraception": "bernoulli", "epil": "poisson", "sleepstudy": "gaussian"}
 
 
 def tensor(values):
     return torch.tensor(np.array(values), dtype=torch.float64)
 
 
-def evidence_function(name, columns, varying, gaussian):
+def evidence_function(name, columns, varying):
     frame = pd.read_csv(shared(f"lme4/{name}.csv"))
     owners, ids = pd.factorize(frame["task"])
     tasks = Tasks.group(tensor(frame[columns]), tensor(frame["label"]), owners, len(ids))
     batch, _ = tasks.batch(np.arange(len(ids)))
     d = len(columns)
-    architecture = Architecture(d, 0, 0, d, "gaussian" if gaussian else "bernoulli")
-    inference = HeadInference(architecture, "laplace", steps=6)
-    shapes = {"ldr.weight1": (d, 0), "ldr.bias1": (0,), "ldr.weight2": (0, 0), "ldr.bias2": (0,)}
+    linear = network(d, 0, 0, d, LIKELIHOODS[name], posterior="laplace", steps=10)
     embed = torch.eye(d + 1, dtype=torch.float64)[:, varying]
 
     def evidence(mean, root, noise):
-        weights = {key: mean.new_zeros(shape) for key, shape in shapes.items()}
-        weights |= {"head.mean": mean, "head.factor": embed @ root.tril() @ embed.T}
-        weights |= {"noise": noise} if gaussian else {}
-        return inference.evidence({key: w[None] for key, w in weights.items()}, batch)[0].sum()
+        weights = {"head.mean": mean, "head.factor": embed @ root.tril() @ embed.T, "noise": noise}
+        return linear.evidence({key: w[None] for key, w in weights.items()}, batch)[0].sum()
 
-    return evidence, tasks.labels.std()
+    return evidence, tasks.labels.std() if linear.likelihood.quadratic else tensor(0.5)
 
 
 @pytest.mark.parametrize("case", FITS)
 def test_evidence_at_the_parameters_of_lme4(case):
     name, columns, expected, mean, varying, covariance, noise = FITS[case]
-    evidence, _ = evidence_function(name, columns, varying, noise is not None)
+    evidence, _ = evidence_function(name, columns, varying)
     value = evidence(
         tensor(mean), torch.linalg.cholesky(tensor(covariance)), tensor(noise or 1).sqrt()
     )
@@ -79,7 +83,7 @@ def test_evidence_at_the_parameters_of_lme4(case):
 @pytest.mark.parametrize("case", FITS)
 def test_maximising_the_evidence_finds_them(case):
     name, columns, expected, mean, varying, covariance, noise = FITS[case]
-    evidence, unit = evidence_function(name, columns, varying, noise is not None)
+    evidence, unit = evidence_function(name, columns, varying)
     free = [tensor(x).requires_grad_() for x in (np.zeros(len(mean)), np.eye(len(varying)), 0)]
     optimiser = torch.optim.LBFGS(free, max_iter=200, line_search_fn="strong_wolfe")
 

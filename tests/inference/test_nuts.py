@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from ldr.data.corpus import prepare
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
 from ldr.data.teacher import Teacher
-from tests.support import fit
+from tests.support import fit, prepared
 
 pyro = pytest.importorskip("pyro")
 
@@ -20,12 +17,16 @@ def test_the_sampled_predictive_matches_nuts():
     module = fit(frame, steps=600, chains=16, draws=320, **shape)
     ours = module.fitted.predict(frame[frame["split"] == "test"])
 
-    corpus = prepare(read_table(frame), Roles())
-    train, test = (tasks.inputs.view(8, 16, 2) for tasks in (corpus.train, corpus.held_out["test"]))
-    signs = 2 * corpus.train.labels.view(8, 16) - 1
+    dataset = prepared(frame)
+    train, test = (
+        tasks.inputs.view(8, 16, 2) for tasks in (dataset.train, dataset.held_out["test"])
+    )
+    signs = 2 * dataset.train.labels.view(8, 16) - 1
     sizes = [6, 3, 6, 2, 4, 2, 3, 2, 3, 2, 8 * 3]
     unit, group = torch.tensor([0.5**0.5, 0.5**0.5, 1]), torch.tensor([0, 0, 1])
-    typical = torch.tensor([0, 0, corpus.base_logit])
+    typical = torch.tensor(
+        [0, 0, dataset.schema.likelihood.base_logit(dataset.train.labels.numpy())]
+    )
 
     def logits(point, x):
         """The model as docs/method.md states it, from standard normal coordinates."""

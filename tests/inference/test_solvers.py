@@ -11,14 +11,15 @@ from sklearn.linear_model import LogisticRegression
 from ldr.inference import laplace, variational
 from ldr.inference.heads import HeadInference, log_evidence
 from ldr.inference.precision import factorise
-from ldr.inference.predictive import Mixture, moments
 from ldr.inference.regression import Regression, pose
-from ldr.model.architecture import Architecture
-from ldr.model.likelihoods import LIKELIHOODS, Targets
+from ldr.likelihoods.base import Targets
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.likelihoods.gaussian import Gaussian
+from ldr.likelihoods.mixture import NormalMixture
 
 
 def compiled(posterior):
-    return HeadInference(Architecture(1, 0, 0, 1), posterior).solver_on(torch.device("cpu"))
+    return HeadInference(Bernoulli(), posterior).solver_on(torch.device("cpu"))
 
 
 SOLVERS = pytest.mark.parametrize(
@@ -36,9 +37,9 @@ def draw(rows, size, tasks=2, scale=1.0):
 
 
 def solve(solver, offset, design, labels, mask=None, noise=None, steps=None):
-    likelihood = LIKELIHOODS["bernoulli" if noise is None else "gaussian"]
+    likelihood, weights = (Bernoulli(), {}) if noise is None else (Gaussian(), {"noise": noise})
     mask = torch.ones_like(labels) if mask is None else mask
-    problem, constant = pose(likelihood, offset[None], design[None], labels, mask, noise)
+    problem, constant = pose(likelihood, offset[None], design[None], labels, mask, weights)
     evidence, solution = log_evidence(problem, solver, steps)
     return evidence + constant.flatten(), solution
 
@@ -104,7 +105,7 @@ def test_the_gradient_in_the_rows_weights_passes_gradcheck(solver, shape):
     offset, design, labels = draw(*shape, scale=0.4)
 
     def evidence(weight):
-        problem = Regression(LIKELIHOODS["bernoulli"], Targets(labels, weight), offset, design)
+        problem = Regression(Bernoulli(), Targets(labels, weight), offset, design)
         return log_evidence(problem, solver, 12)[0]
 
     assert torch.autograd.gradcheck(evidence, (0.5 + torch.rand_like(offset)).requires_grad_())
@@ -138,7 +139,7 @@ def test_an_intercept_with_labels_all_one(scale, rows, by_laplace, by_variationa
     for solver, expected in answers.items():
         evidence, solution = solve(solver, 0 * ones, scale * ones[..., None], ones)
         variance = scale**2 / (1 + scale**2 * solution.curvature.sum(-1, keepdim=True))
-        probability, _ = moments(Mixture("bernoulli", scale * solution.mean, variance))
+        probability, _ = NormalMixture(scale * solution.mean, variance).sigmoid_moments()
         assert (evidence.item(), probability.item()) == pytest.approx(expected, abs=2e-4)
 
 

@@ -3,16 +3,15 @@ import pandas as pd
 import pytest
 import torch
 
-from ldr.data.reader import read_table
-from ldr.data.tasks import Tasks
+from ldr.data.io.reader import read_table
 from ldr.errors import LDRError
 from ldr.evaluation.scores import evaluate
-from ldr.model.architecture import Architecture
-from ldr.model.prior import Prior
+from ldr.nn.prior import ModelPrior
 from ldr.planning import advice, fisher, simulation
 from ldr.planning.forecast import MULTIPLES, Forecast, forecast, too_thin
 from ldr.planning.simulation import Linearised
-from tests.support import fit, table
+from ldr.ragged.tasks import Tasks
+from tests.support import fit, network, table
 
 
 def test_risks_are_those_of_the_joint_posterior_over_all_weights():
@@ -57,8 +56,8 @@ def test_with_many_rows_the_risk_is_baxters_a_plus_b_over_n():
 @pytest.mark.parametrize(("directions", "tolerance"), [(1000, 1e-6), (120, 0.25)])
 def test_slopes_give_the_prior_covariance_of_logits(monkeypatch, directions, tolerance):
     monkeypatch.setattr(simulation, "_MOST_DIRECTIONS", directions)
-    architecture = Architecture(8, 20, 2, likelihood="gaussian")
-    prior = Prior(architecture, tuple(range(8)), 1).double()
+    model = network(8, 20, 2, likelihood="gaussian")
+    prior = ModelPrior(model, tuple(range(8)), 1).double()
     weights = prior.weights(torch.randn(1, prior.size).double())
     weights["head.factor"] *= 0
     names = [name for name in weights if name.startswith("ldr.") or name == "head.mean"]
@@ -72,7 +71,7 @@ def test_slopes_give_the_prior_covariance_of_logits(monkeypatch, directions, tol
 
     parts = torch.autograd.functional.jacobian(logits, tuple(0 * s for s in spreads.values()))
     exact = torch.cat([part.flatten(1) for part in parts], 1)
-    found = simulation.linearise(architecture, weights, spreads, x, torch.Generator()).shared[0]
+    found = simulation.linearise(model, weights, spreads, x, torch.Generator()).shared[0]
     assert torch.dist(found @ found.T, exact @ exact.T) < tolerance * (exact @ exact.T).norm()
 
 

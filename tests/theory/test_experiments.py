@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from ldr import theory
-from ldr.inference.heads import HeadInference
-from ldr.model.architecture import Architecture
-from ldr.model.batch import Batch
-from ldr.model.likelihoods import PAPER_TO_LOGIT
+from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT
+from ldr.ragged.batch import Batch
 from ldr.theory.network_learner import Network, Sample, predict
 from ldr.theory.network_risk import Teacher
 from ldr.theory.risks import EXAMPLES, Counts
+from tests.support import network
 
 
 def agree(slopes, tolerance):
@@ -98,10 +97,12 @@ def test_counts_give_the_heads_that_training_gives_on_the_rows_themselves():
         "head.mean": zeros[:1, :3],
         "head.factor": PAPER_TO_LOGIT * torch.eye(3).double()[None],
     }
-    inference = HeadInference(Architecture(4, 3, 2), "laplace")
+    inference = network(4, 3, 2, posterior="laplace")
     batch = Batch(drawn.inputs[0], index, labels, ones, ones[:, 0], torch.arange(2))
     expected = inference.predict(weights, batch, inference.fit(weights, batch).heads)
     for ours, theirs in zip(
-        predict(drawn.network, drawn.weights, sample, known=True), expected[1:3], strict=True
+        predict(drawn.network, drawn.weights, sample, known=True),
+        vars(expected.logits).values(),
+        strict=True,
     ):
         torch.testing.assert_close(ours[0].gather(1, index).flatten(), theirs[0], atol=1e-6, rtol=0)

@@ -10,10 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import ldr
-from ldr.data.datasets import read_samples
+from ldr.data.io.loaders import read_samples
 from tests.support import table, trainer
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 FRAME = table(tasks=5)
 

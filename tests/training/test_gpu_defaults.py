@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 import ldr
-from ldr.model.architecture import Architecture
-from ldr.model.batch import send
+from ldr.ragged.batch import send
 from ldr.training import accelerator, defaults, hardware
-from tests.support import fit, table, trainer
+from tests.support import fit, network, table, trainer
 
 
 def old_driver():
@@ -81,15 +80,15 @@ def test_a_gpus_batch_is_the_whole_table_unless_there_is_a_reason():
 
 
 def test_a_gpus_batch_is_bounded_by_its_width():
-    corpus = sized(table(800, 40), "cpu").corpus
-    wide = Architecture(20_000, 64, 16, 48)
-    assert 2048 < defaults.gpu_batch_rows(corpus, wide, 1) < 8192
+    dataset = sized(table(800, 40), "cpu").dataset
+    wide = network(20_000, 64, 16, 48)
+    assert 2048 < defaults.gpu_batch_rows(dataset, wide, 1) < 8192
 
 
 def test_a_gpu_takes_more_passes_over_a_large_table():
-    stream, architecture = SimpleNamespace(per_pass=60), Architecture(16, 64, 8, 16)
-    assert defaults.steps(stream, architecture) == 1300
-    assert defaults.steps(stream, architecture, 2, "cuda") == 3000
+    stream, model = SimpleNamespace(per_pass=60), network(16, 64, 8, 16)
+    assert defaults.steps(stream, model) == 1300
+    assert defaults.steps(stream, model, 2, "cuda") == 3000
 
 
 def test_a_run_that_began_on_a_gpu_keeps_its_batches_on_the_cpu():

@@ -1,13 +1,14 @@
-"""Tables that have broken similar tools, under every posterior."""
+"""Tables that have broken similar tools."""
 
 import numpy as np
 import pytest
 
-from ldr.data.reader import read_table
+from ldr.data.io.reader import read_table
 from ldr.evaluation.scores import evaluate
-from tests.support import POSTERIORS, fit, log_loss, table
+from tests.support import fit, log_loss, table
 
-RNG = np.random.default_rng(0)
+# `map` trains as `laplace` does, and numeric labels have the same heads under all three.
+POSTERIORS = "laplace", "variational"
 
 
 def scores(frame, **settings):
@@ -27,14 +28,14 @@ def degenerate_tasks():
 
 
 def awkward_features():
-    frame = table()
+    frame, rng = table(), np.random.default_rng(0)
     return frame.assign(
         x1=1e6 * frame["x1"],
         x2=1e-6 * frame["x2"],
         collinear=3 * frame["x2"],
         constant=1.0,
-        of_the_task=np.repeat(RNG.standard_normal(12), 20),
-        absent=np.where(frame["task"] == "t0", np.nan, RNG.standard_normal(240)),
+        of_the_task=np.repeat(rng.standard_normal(12), 20),
+        absent=np.where(frame["task"] == "t0", np.nan, rng.standard_normal(240)),
     )
 
 
@@ -45,7 +46,9 @@ LEARNABLE = {
     "one task": table(1, 200),
     "fewer tasks than features": table(2, 100),
     "one row a task": table(12, 80).assign(task=range(960)),
-    "a thousand levels": table(40, 100).assign(code=[f"c{i // 4}" for i in RNG.permutation(4000)]),
+    "a thousand levels": table(40, 100).assign(
+        code=[f"c{i // 4}" for i in np.random.default_rng(0).permutation(4000)]
+    ),
 }
 
 
@@ -63,15 +66,15 @@ def test_every_sharing_learns_under_both_hyperposteriors(sharing, hyperposterior
     assert log_loss(model, frame) < 0.55
 
 
-def test_a_table_with_no_features_learns_each_tasks_rate():
+def test_a_table_with_no_features_learns_each_tasks_rate(rng):
     rates = np.repeat([0.1, 0.9] * 6, 20)
-    frame = table()[["task", "split"]].assign(label=(RNG.random(240) < rates).astype(int))
+    frame = table()[["task", "split"]].assign(label=(rng.random(240) < rates).astype(int))
     assert np.abs(fit(frame).fitted.predict(frame)["prediction"] - rates).mean() < 0.1
 
 
 @pytest.mark.parametrize(
     ("posterior", "steps"),
-    [pytest.param("laplace", 1300, marks=pytest.mark.slow), ("variational", 200), ("map", 200)],
+    [pytest.param("laplace", 1300, marks=pytest.mark.slow), ("variational", 200)],
 )
 def test_rare_positives_keep_their_base_rate(posterior, steps):
     """Laplace heads overstate the rate under a wide prior, so theirs needs a full run to narrow."""
@@ -86,22 +89,23 @@ def with_signal():
     return frame, np.repeat(np.linspace(-1, 1, 12), 40) * frame["x1"] + frame["x2"]
 
 
-@pytest.mark.parametrize("posterior", POSTERIORS)
 @pytest.mark.parametrize("kind", ["heavy-tailed", "counts"])
-def test_awkward_numeric_labels_still_give_their_mean(kind, posterior):
-    rng, (frame, signal) = np.random.default_rng(0), with_signal()
+def test_awkward_numeric_labels_still_give_their_mean(kind, rng):
+    frame, signal = with_signal()
     mean = 3 * signal if kind == "heavy-tailed" else np.exp(2 + signal / 2)
     labels = mean + rng.standard_t(2, 480) if kind == "heavy-tailed" else rng.poisson(mean)
-    model = fit(frame.assign(label=labels), steps=150, posterior=posterior).fitted
+    model = fit(frame.assign(label=labels), steps=150).fitted
     errors = (model.predict(frame)["prediction"] - mean)[frame["split"] == "test"]
     assert errors.abs().mean() < 0.3 * mean.std()
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"posterior": p, "hyperposterior": "point", "steps": 300} for p in POSTERIORS]
-    + [pytest.param({"hyperposterior": "sampled", "steps": 2400}, marks=pytest.mark.slow)],
-    ids=[*POSTERIORS, "sampled"],
+    [
+        {"hyperposterior": "point", "steps": 300},
+        pytest.param({"hyperposterior": "sampled", "steps": 2400}, marks=pytest.mark.slow),
+    ],
+    ids=["point", "sampled"],
 )
 def test_nearly_noiseless_labels_in_float32(settings):
     frame, signal = with_signal()

@@ -10,10 +10,10 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 
 import ldr
-from ldr.data import tasks
-from ldr.data.reader import read_table
-from ldr.data.roles import Roles
+from ldr.data.io.reader import read_table
+from ldr.data.layouts import layout_of
 from ldr.evaluation.scores import evaluate
+from ldr.ragged import tasks
 from tests.support import fit
 
 ASSAYS = ["a", "b", "c"]
@@ -39,7 +39,7 @@ def wide():
 
 
 def test_a_wide_table_has_the_heads_and_scores_of_its_long_form(wide):
-    long = replace(wide, schema=wide.schema.with_roles(Roles())).adapt(LONG, mode="replace")
+    long = replace(wide, schema=wide.schema.with_layout(layout_of())).adapt(LONG, mode="replace")
     pd.testing.assert_frame_equal(long.tasks, wide.tasks, atol=1e-4)
     side_by_side = wide.predict(WIDE[["x2", "x1"]])
     for column in ("prediction", "std", "lower", "upper"):
@@ -56,7 +56,7 @@ def test_a_batch_holds_each_row_once_with_all_its_labels(batch_rows):
     batch, train = data.stream.batch(0), WIDE[WIDE["split"] == "train"]
     assert len(batch.tasks) == 3 and len(batch.inputs.unique(dim=0)) == len(batch.inputs)
     assert len(batch.inputs) < 0.6 * batch.mask.sum()
-    source = torch.cdist(batch.inputs, data.corpus.train.inputs).argmin(1)
+    source = torch.cdist(batch.inputs, data.dataset.train.inputs).argmin(1)
     for task, index, labels, mask in zip(
         batch.tasks, batch.index, batch.labels, batch.mask.bool(), strict=True
     ):
@@ -84,9 +84,9 @@ def test_labels_may_be_a_matrix_or_a_pattern():
         ldr.TaskDataModule(arrays, labels=["y"]),
         ldr.TaskDataModule(renamed, labels=["hit *"]),
     )
-    assert one.corpus.task_ids == ["y[0]", "y[1]", "y[2]"] and other.corpus.task_ids[0] == "Hit a"
-    assert torch.equal(one.corpus.train.labels, other.corpus.train.labels)
-    torch.testing.assert_close(one.corpus.train.inputs, other.corpus.train.inputs)
+    assert one.dataset.task_ids == ["y[0]", "y[1]", "y[2]"] and other.dataset.task_ids[0] == "Hit a"
+    assert torch.equal(one.dataset.train.labels, other.dataset.train.labels)
+    torch.testing.assert_close(one.dataset.train.inputs, other.dataset.train.inputs)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_an_episode_sets_each_class_against_the_others_and_a_pass_visits_all():
 
 @pytest.mark.parametrize("most", [1 << 19, 1])
 def test_a_saved_head_has_all_its_own_rows_against_others(most, monkeypatch):
-    monkeypatch.setattr(tasks, "_MOST_CONTRASTS", most)
+    monkeypatch.setattr(tasks, "_MOST_NEGATIVES", most)
     names = np.arange(600) % 3
     members = tasks.Tasks.group(torch.tensor(names)[:, None], torch.ones(600), names, 3)
     batch, _ = members.against_rest().batch(np.arange(3))

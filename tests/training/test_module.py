@@ -6,16 +6,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ldr
-from ldr.data.reader import read_table
+from ldr.data.io.reader import read_table
 from ldr.evaluation.scores import evaluate
-from ldr.inference import step
-from ldr.inference.heads import HeadInference
-from ldr.training import hardware
+from ldr.nn.network import Network
+from ldr.training import hardware, step
 from ldr.training.checkpoint import AtomicCheckpoint
 from tests.support import fit, table, trainer
 
 FRAME = table()
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
 def same(one, other):
@@ -89,7 +87,7 @@ def test_epochs_can_set_the_schedule():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"posterior": "exact"}, "posterior must be one of laplace, variational, map"),
+        ({"posterior": "exact"}, "posterior must be one of variational, laplace, map"),
         ({"hidden": 0}, "hidden must be at least 1"),
         ({"deviation": 0.1}, "sharing=soft only"),
         ({"hyperprior": "flat"}, "hyperposterior=point"),
@@ -125,6 +123,6 @@ def on_the_gpu(*_):
     ids=["step", "host", "final pass"],
 )
 def test_running_out_of_memory_names_the_setting_to_lower(place, failure, message, monkeypatch):
-    monkeypatch.setattr(HeadInference, place, failure)
+    monkeypatch.setattr(Network, place, failure)
     with pytest.raises(ldr.LDRError, match=message):
         fit(FRAME, steps=1, solver="torch")

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import ldr
-from ldr.data.reader import read_table
+from ldr.data.io.reader import read_table
 from ldr.evaluation.scores import evaluate
-from ldr.inference import memory
-from ldr.inference.step import log_posterior
+from ldr.nn.laplace_prior import empirical_fisher
+from ldr.training import continuation
+from ldr.training.step import log_posterior
 from tests.support import fit, log_loss, small_learner, table
 
 FRAME = table(tasks=30, rows=24)
@@ -21,13 +22,13 @@ LATER = FRAME["task"].isin([f"t{i}" for i in range(24, 30)])
 )
 def test_held_out_tasks_touch_nothing(setting, count):
     data = ldr.TaskDataModule(FRAME, holdout_tasks=setting)
-    apart = data.corpus.holdout.tasks.unique()
-    without = ldr.TaskDataModule(FRAME[~FRAME["task"].isin(apart)]).corpus
-    assert len(apart) == count and data.corpus.schema == without.schema
-    assert data.corpus.task_ids == without.task_ids and len(data.corpus.splits["test"]) == 6 * (
+    apart = data.dataset.holdout.tasks.unique()
+    without = ldr.TaskDataModule(FRAME[~FRAME["task"].isin(apart)]).dataset
+    assert len(apart) == count and data.dataset.schema == without.schema
+    assert data.dataset.task_ids == without.task_ids and len(data.dataset.splits["test"]) == 6 * (
         30 - count
     )
-    assert torch.equal(data.corpus.train.inputs, without.train.inputs)
+    assert torch.equal(data.dataset.train.inputs, without.train.inputs)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,9 @@ def test_the_information_is_the_sum_of_the_tasks_squared_gradients():
     singly = [tasks.batch(np.array([i]), weight=3.0)[0] for i in range(3)]
     expected = torch.cat(each).square().sum(0, keepdim=True)
     torch.testing.assert_close(
-        memory.information(prior, learner.heads, position, singly), expected, atol=1e-5, rtol=1e-3
+        empirical_fisher(prior, position, singly), expected, atol=1e-5, rtol=1e-3
     )
-    together = memory.information(
-        prior, learner.heads, position, [tasks.batch(np.arange(3))[0]] * 60
-    )
+    together = empirical_fisher(prior, position, [tasks.batch(np.arange(3))[0]] * 60)
     assert together.sum() == pytest.approx(expected.sum(), rel=0.25)
 
 
@@ -112,18 +111,18 @@ def test_absent_tasks_are_remembered_and_present_ones_do_not_count_twice(earlier
     old = FRAME[~LATER]
     assert log_loss(later, old) < log_loss(earlier, old.assign(task="new")) + 0.03
     assert log_loss(later, old) < log_loss(alone, old) - 0.05
-    assert later.memory()["rows"] == 24 * 18 + 36
+    assert later.laplace_prior()["rows"] == 24 * 18 + 36
     whole = fit(pd.concat([old, misleading]), steps=1, data={"init": earlier})
-    assert (
-        whole.fitted.memory()["rows"] == 24 * 18 + 36
-        and not whole._learner.recalled.information.any()
-    )
+    assert whole.fitted.laplace_prior()["rows"] == 24 * 18 + 36
+    dataset = whole.trainer.datamodule.dataset
+    counted = continuation.laplace_prior(earlier, dataset, whole.prior, whole.position)
+    assert not counted.information.any()
 
 
-def test_adapted_rows_and_a_few_new_ones_do_not_erase_the_memory(earlier, caplog):
+def test_adapted_rows_and_a_few_new_ones_do_not_erase_what_was_learned(earlier, caplog):
     rows = pd.concat([FRAME[LATER], FRAME.iloc[:2]])
     later = fit(rows, steps=1, data={"init": earlier.adapt(FRAME[LATER])}).fitted
-    assert later.memory()["rows"] == 30 * 18 and "24 tasks" in caplog.text
+    assert later.laplace_prior()["rows"] == 30 * 18 and "24 tasks" in caplog.text
 
 
 @pytest.mark.parametrize(

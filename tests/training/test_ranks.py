@@ -16,8 +16,7 @@ import ldr
 from ldr import launcher
 from ldr.cli import main
 from ldr.fitted.final_pass import solve
-from ldr.inference import step
-from ldr.training import cluster
+from ldr.training import cluster, step
 from ldr.training.validation import held_out
 from tests.processes import Child, signalled
 from tests.support import log_loss, table, trainer
@@ -51,7 +50,7 @@ def data():
 
 
 def as_a_library():
-    place, moves, tasks = launcher.place(), [], []
+    place, moves, tasks = launcher.topology(), [], []
     advance, log_posterior = step.advance, step.log_posterior
     step.advance = lambda *given: moves.append((given[0], given[3])) or advance(*given)
     step.log_posterior = lambda *given: tasks.append(given[2].tasks) or log_posterior(*given)
@@ -77,7 +76,7 @@ def test_two_ranks_do_the_work_of_one_between_them():
 
     assert alone.stream.per_pass == 4
     assert sorted(torch.cat(first["tasks"][:2] + second["tasks"][:2])) == list(range(7))
-    learner = step.Learner(module.prior, module.inference, None)
+    learner = step.Learner(module.prior, None)
     for number, (state, gradient) in enumerate(first["moves"]):
         batches = (alone.stream.batch(2 * number + rank) for rank in range(2))
         both = sum(step.log_posterior(learner, state.position, batch)[1] for batch in batches)
@@ -87,14 +86,16 @@ def test_two_ranks_do_the_work_of_one_between_them():
     assert (
         Path("model-0/model/model.json").read_text() == Path("model-1/model/model.json").read_text()
     )
-    heads = solve(model.inference, model.weights, alone.corpus.train).packed
+    heads = solve(model.network, model.weights, alone.dataset.train).packed
     torch.testing.assert_close(model.heads.chunks[0](), heads)
 
     answers = pd.concat([first["predictions"], second["predictions"]]).sort_index()
     pd.testing.assert_frame_equal(answers, model.predict(ROWS), check_index_type=False)
     assert len(ODD) % 2 and first["test"] == pytest.approx(log_loss(model, ROWS))
-    (batch,) = held_out(alone.corpus, "val")
-    loss, _ = batch.log_loss(module.inference, module.prior.weights(module.position), learner.ranks)
+    (batch,) = held_out(alone.dataset, "val")
+    loss, _ = batch.log_loss(
+        module.prior.network, module.prior.weights(module.position), learner.context
+    )
     assert first["val"].item() == second["val"].item() == pytest.approx(loss, 1e-5)
 
 

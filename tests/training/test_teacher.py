@@ -1,28 +1,34 @@
 """Small versions of scripts/benchmark_teacher.py."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from ldr.data.teacher import Teacher
-from tests.support import fit, log_loss, table
+from tests.support import fit, fitted, log_loss, table
 
 BAXTER = {"hidden": 6, "features": 2, "direct_inputs": 0}
 
 
-def teacher(**settings):
-    return Teacher(inputs=4, hidden=4, features=2, **settings).sample(1)
+def teacher(seed=1, **settings):
+    return Teacher(inputs=4, hidden=4, features=2, **settings).sample(seed)
 
 
 def test_the_intervals_cover_the_true_probability():
-    frame, truth = teacher(tasks=200, rows=16, test_rows=8)
-    result = fit(frame, steps=600, draws=16, hidden=8, features=4).fitted.predict(frame)
-    covered = (result["lower"] <= truth) & (truth <= result["upper"])
-    assert 0.85 <= covered[frame["split"] == "test"].mean() <= 0.95
+    """On average over environments, which is all that a Bayesian interval promises."""
+    coverages = []
+    for seed in range(4):
+        frame, truth = teacher(seed, tasks=200, rows=16, test_rows=8)
+        module = fit(frame, steps=600, draws=16, hidden=8, features=4, seed=seed)
+        result = module.fitted.predict(frame)
+        covered = (result["lower"] <= truth) & (truth <= result["upper"])
+        coverages.append(covered[frame["split"] == "test"].mean())
+    assert 0.85 <= np.mean(coverages) <= 0.95
 
 
 def test_soft_sharing_with_no_deviation_is_hard_sharing():
     frame = table()
-    hard = fit(frame, steps=30).fitted.predict(frame)
+    hard = fitted().predict(frame)
     soft = fit(frame, steps=30, sharing="soft", deviation=1e-6).fitted.predict(frame)
     pd.testing.assert_frame_equal(soft, hard, atol=1e-3)
 

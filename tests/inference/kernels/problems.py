@@ -3,7 +3,7 @@
 import torch
 
 from ldr.inference.regression import pose
-from ldr.model.likelihoods import LIKELIHOODS
+from ldr.likelihoods import likelihood_class
 
 METHODS = [("laplace", "bernoulli"), ("variational", "bernoulli"), ("laplace", "gaussian")]
 DEGENERATE = (
@@ -60,8 +60,10 @@ def regression(likelihood, heads, rows, size, case="", dtype=torch.float32, nois
         offset[:, 0] = 200 * (0.5 - labels[:, 0])
     mask = (torch.arange(rows) < lengths).to(dtype)
     design = torch.where(mask.bool().unsqueeze(-1), design, 10 * normal(heads, rows, size))
-    level = torch.tensor([noise], dtype=dtype) if likelihood == "gaussian" else None
-    return pose(LIKELIHOODS[likelihood], offset[None], design[None], labels, mask, level)[0]
+    weights = {"noise": torch.tensor([noise], dtype=dtype)}
+    return pose(likelihood_class(likelihood)(), offset[None], design[None], labels, mask, weights)[
+        0
+    ]
 
 
 def assert_same(found, expected, problem, tolerance):

@@ -9,7 +9,8 @@ from ldr.inference.heads import POSTERIORS
 from ldr.inference.kernels import USED, cpu
 from ldr.inference.kernels.cpu import layout
 from ldr.inference.regression import Regression
-from ldr.model.likelihoods import Targets
+from ldr.likelihoods.base import Targets
+from ldr.likelihoods.poisson import Poisson
 from tests.inference.kernels.problems import DEGENERATE, METHODS, assert_same, regression
 
 EVERY_METHOD = pytest.mark.parametrize(("posterior", "likelihood"), METHODS)
@@ -82,10 +83,8 @@ def test_a_vast_system_is_left_to_the_reference():
     assert sorted(USED) == ["torch"]
 
 
-class Poisson:
+class Exposed(Poisson):
     """A likelihood that the kernels have never heard of, with an exposure for each row."""
-
-    quadratic = False
 
     def log_prob(self, z, targets):
         return targets.value * z - self.curvature(z, targets)
@@ -98,15 +97,12 @@ class Poisson:
 
     curvature_slope = curvature
 
-    def plug_in(self, z, variance):
-        return z + variance / 2
-
 
 def test_a_new_likelihood_is_compiled_from_its_own_formulas():
     _, (_, mask, _), offset, design = regression("bernoulli", 7, 12, 3, dtype=torch.float64)
     design, exposure = design * mask.unsqueeze(-1), 0.5 + torch.rand_like(mask)
     counts, weight = torch.poisson(exposure * offset.exp()), mask * (0.5 + torch.rand_like(mask))
-    problem = Regression(Poisson(), Targets(counts, weight, (exposure,)), offset, design)
+    problem = Regression(Exposed(), Targets(counts, weight, (exposure,)), offset, design)
     compare("laplace", problem, None)
 
     def negative_log_joint(u):

@@ -1,22 +1,18 @@
 """The hand-written passes of the prior, the network and the sampler, against torch and autograd."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 from ldr.inference import dynamics
-from ldr.inference.gradient import evidence_gradient
-from ldr.inference.heads import HeadInference
 from ldr.inference.kernels import cpu
 from ldr.inference.kernels.cpu import threads
-from ldr.model.architecture import Architecture
-from ldr.model.prior import Prior
+from ldr.nn.gradient import evidence_gradient
+from ldr.nn.prior import ModelPrior
 from tests.inference.kernels.problems import METHODS
-from tests.support import ragged
+from tests.support import network, on_torch, ragged
 
-# The sizes of the architecture, and the lengths of the tasks.
+# The sizes of the network, and the lengths of the tasks.
 MODELS = {
     "default": ((7, 9, 5, 7), [1, 2, 30, 17, 9]),
     "baxter, many chunks": ((30, 70, 3, 0), [40] * 150),
@@ -31,11 +27,11 @@ COVARIANCES = pytest.mark.parametrize("covariance", ["diagonal", "full"])
 
 def model(name, method, covariance="diagonal", chains=3):
     (sizes, lengths), (posterior, likelihood) = MODELS[name], method
-    architecture, columns = Architecture(*sizes, likelihood), tuple(i // 2 for i in range(sizes[0]))
-    prior = Prior(architecture, columns, len(lengths), covariance, intercept=-0.4)
-    batch, _ = ragged(lengths, sizes[0], likelihood == "gaussian").batch(np.arange(len(lengths)))
+    heads = network(*sizes, likelihood, posterior=posterior)
+    columns = tuple(i // 2 for i in range(sizes[0]))
+    prior = ModelPrior(heads, columns, len(lengths), covariance, intercept=-0.4)
+    batch, _ = ragged(lengths, sizes[0], likelihood).batch(np.arange(len(lengths)))
     batch = batch._replace(weight=0.5 + torch.rand(len(lengths)))
-    heads = HeadInference(architecture, posterior)
     assert heads.fuses(batch)
     return prior, heads, 0.5 * torch.randn(chains, prior.size), batch
 
@@ -44,15 +40,15 @@ def model(name, method, covariance="diagonal", chains=3):
 @EVERY_METHOD
 @COVARIANCES
 def test_the_gradient_is_autograds_in_every_block(name, method, covariance):
-    prior, heads, position, batch = model(name, method, covariance)
-    found = evidence_gradient(prior, heads, position, batch)
-    expected = evidence_gradient(prior, replace(heads, solver="torch"), position, batch)
-    torch.testing.assert_close(found.total, expected.total, atol=1e-4, rtol=1e-5)
+    prior, _, position, batch = model(name, method, covariance)
+    gradient, found = evidence_gradient(prior, position, batch)
+    autograds, expected = evidence_gradient(on_torch(prior), position, batch)
+    torch.testing.assert_close(found.evidence, expected.evidence, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(
         found.residual, expected.residual.to(found.residual), atol=1e-4, rtol=0.01
     )
-    for block, theirs in prior.split(expected.gradient).items():
-        error = (prior.split(found.gradient)[block] - theirs).norm()
+    for block, theirs in prior.split(autograds).items():
+        error = (prior.split(gradient)[block] - theirs).norm()
         assert error <= 1e-3 * theirs.norm() + 1e-5, block
 
 
@@ -62,12 +58,12 @@ def test_the_gradient_is_autograds_in_every_block(name, method, covariance):
 def test_saved_heads_and_their_predictions(name, method, covariance):
     prior, heads, position, batch = model(name, method, covariance)
     weights = {key: weight.double() for key, weight in prior.weights(position).items()}
-    batch, reference = batch.to("cpu", torch.float64), replace(heads, solver="torch")
+    batch, reference = batch.to("cpu", torch.float64), heads.inferring(solver="torch")
     found, expected = heads.fit(weights, batch), reference.fit(weights, batch)
     torch.testing.assert_close(found.evidence, expected.evidence, atol=1e-4, rtol=1e-6)
     torch.testing.assert_close(found.heads, expected.heads, atol=1e-3, rtol=1e-3)
     saved = expected.heads._replace(packed=expected.heads.packed.float())
-    ours, theirs = (each.predict(weights, batch, saved)[1:3] for each in (heads, reference))
+    ours, theirs = (vars(each.predict(weights, batch, saved).logits) for each in (heads, reference))
     torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=1e-10)
 
 
@@ -76,7 +72,7 @@ def test_saved_heads_and_their_predictions(name, method, covariance):
 def test_heads_that_start_from_earlier_ones(name, method):
     prior, heads, position, batch = model(name, method, "full")
     weights = {key: weight.double() for key, weight in prior.weights(position).items()}
-    batch, reference = batch.to("cpu", torch.float64), replace(heads, solver="torch")
+    batch, reference = batch.to("cpu", torch.float64), heads.inferring(solver="torch")
     start = reference.fit(weights, batch._replace(inputs=-batch.inputs)).heads
     start = start._replace(packed=start.packed.float())  # as a saved model has them
     found, expected = (each.fit(weights, batch, start) for each in (heads, reference))
@@ -85,7 +81,8 @@ def test_heads_that_start_from_earlier_ones(name, method):
 
 
 def test_threads_share_the_work_and_change_no_bit(monkeypatch):
-    problem, pools, pool = model("baxter, many chunks", METHODS[1]), [], threads._pool
+    prior, _, position, batch = model("baxter, many chunks", METHODS[1])
+    problem, pools, pool = (prior, position, batch), [], threads._pool
     alone = evidence_gradient(*problem)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(threads, "_pool", lambda *given: pools.append(given[0]) or pool(*given))
@@ -97,12 +94,12 @@ def test_threads_share_the_work_and_change_no_bit(monkeypatch):
 @EVERY_METHOD
 @pytest.mark.parametrize("wild", [1e4, torch.nan])
 def test_a_chain_that_has_diverged_spoils_no_other(method, wild):
-    prior, heads, position, batch = model("default", method)
-    sane = evidence_gradient(prior, heads, position, batch)
+    prior, _, position, batch = model("default", method)
+    sane, _ = evidence_gradient(prior, position, batch)
     position[1] = wild
-    found = evidence_gradient(prior, heads, position, batch)
-    assert found.total[1].isnan() and found.failures.tolist() == [0, 5, 0]
-    torch.testing.assert_close(found.gradient[::2], sane.gradient[::2], atol=0, rtol=0)
+    gradient, found = evidence_gradient(prior, position, batch)
+    assert found.evidence[1].isnan() and found.failures.tolist() == [0, 5, 0]
+    torch.testing.assert_close(gradient[::2], sane[::2], atol=0, rtol=0)
 
 
 def test_the_samplers_move_through_every_phase_and_a_divergence():

@@ -27,7 +27,7 @@ def test_the_kernels_equal_the_reference_without_avx512(name, features):
         == "8\n"
     )
     files = [Path(__file__).with_name(f"test_{x}.py") for x in ("vector", "cpu_solver", "fused")]
-    files.append(ROOT / "tests/inference/test_predictive.py")
+    files.append(ROOT / "tests/likelihoods/test_predictive.py")
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **older)
 
 

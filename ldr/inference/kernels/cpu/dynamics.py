@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ldr.inference import dynamics
-from ldr.inference.dynamics import State
+from ldr.inference.dynamics import LARGEST_MOMENTUM_UPDATE, State
 from ldr.inference.kernels.cpu.jit import kernel
 
 
@@ -20,7 +20,7 @@ class _Chains(NamedTuple):
     mass: np.ndarray
     step_size: np.ndarray
     temperature: np.ndarray
-    refuge: np.ndarray
+    last_finite: np.ndarray
     divergences: np.ndarray
 
 
@@ -60,13 +60,13 @@ def _move(
             square += slope[i] * slope[i]
         if not math.isfinite(square):
             for i in range(size):
-                position[i], momentum[i] = old.refuge[c, i], 0
+                position[i], momentum[i] = old.last_finite[c, i], 0
             new.step_size[c, 0] = step_size / 2
             new.divergences[c, 0] += 1
             continue
 
         for i in range(size):
-            new.refuge[c, i] = position[i]
+            new.last_finite[c, i] = position[i]
             mass[i] += mass_rate * (slope[i] * slope[i] - mass[i])
         if not sampling:
             for i in range(size):
@@ -76,14 +76,14 @@ def _move(
 
         for i in range(size):
             scale = 1 / math.sqrt(max(mass[i], 1.0))
-            kick = min(max(slope[i] * scale, -dynamics.LARGEST_KICK), dynamics.LARGEST_KICK)
-            before = momentum[i] + step_size * kick
-            momentum[i] = (1 - dynamics.FRICTION) * before + dynamics.AGITATION * noise[c, i]
+            update = min(max(slope[i] * scale, -LARGEST_MOMENTUM_UPDATE), LARGEST_MOMENTUM_UPDATE)
+            before = momentum[i] + step_size * update
+            momentum[i] = (1 - dynamics.FRICTION) * before + dynamics.NOISE_SCALE * noise[c, i]
             position[i] += 0.5 * scale * step_size * (before + momentum[i])
-        heat = 0.0
+        temperature = 0.0
         for i in range(size):
-            heat += momentum[i] * momentum[i]
-        heat /= size
-        growth = math.exp(step_rate * max(dynamics.TARGET_TEMPERATURE - heat, -1.0))
+            temperature += momentum[i] * momentum[i]
+        temperature /= size
+        growth = math.exp(step_rate * max(dynamics.TARGET_TEMPERATURE - temperature, -1.0))
         new.step_size[c, 0] = min(step_size * growth, dynamics.LARGEST_STEP)
-        new.temperature[c, 0] += (1 - dynamics.MEMORY) * (heat - old.temperature[c, 0])
+        new.temperature[c, 0] += (1 - dynamics.DECAY) * (temperature - old.temperature[c, 0])

@@ -4,6 +4,8 @@ This serves the usual model, with `sharing=hard`. Any other runs its LDR in torc
 regression to `solver.solve`.
 """
 
+from typing import TYPE_CHECKING, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,10 +19,30 @@ from ldr.inference.kernels.cpu.newton import Blocks
 from ldr.inference.kernels.cpu.prior import PriorMap
 from ldr.inference.kernels.cpu.solver import solve_blocks
 from ldr.inference.kernels.cpu.vector import LANES
-from ldr.model.architecture import Weights
-from ldr.model.batch import Batch
-from ldr.model.likelihoods import Likelihood
-from ldr.model.prior import Prior
+from ldr.likelihoods.base import Likelihood, Weights
+from ldr.ragged.batch import Batch
+
+if TYPE_CHECKING:
+    from ldr.nn.prior import ModelPrior
+
+
+class Arranged(NamedTuple):
+    """Shared weights as the kernels take them."""
+
+    parameters: Parameters
+    diagonal: bool
+    """Whether the heads' factor is."""
+
+
+def arrange(weights: Weights, inputs: int) -> Arranged:
+    """Each layer's biases become the last row of its matrix."""
+    mean, factor = (weights[name].detach().contiguous() for name in ("head.mean", "head.factor"))
+    layers = [mean.new_zeros(len(mean), fan_in + 1, 0) for fan_in in (inputs, 0)]
+    if "ldr.weight1" in weights:  # a linear model may have none
+        pairs = ((weights[f"ldr.weight{i}"], weights[f"ldr.bias{i}"]) for i in (1, 2))
+        layers = [torch.cat([weight, bias.unsqueeze(1)], 1).detach() for weight, bias in pairs]
+    parameters = Parameters(*(x.numpy() for x in (*layers, mean, factor)))
+    return Arranged(parameters, not factor.tril(-1).any())
 
 
 class _Network:
@@ -29,18 +51,6 @@ class _Network:
     def __init__(self, parameters: Parameters, diagonal: bool, batch: Batch) -> None:
         self.parameters, self.diagonal = parameters, diagonal
         self.inputs, self.index = batch.inputs.detach().numpy(), batch.index.numpy()
-
-    @classmethod
-    def of(cls, weights: Weights, batch: Batch) -> "_Network":
-        mean, factor = (
-            weights[name].detach().contiguous() for name in ("head.mean", "head.factor")
-        )
-        layers = [mean.new_zeros(len(mean), fan_in + 1, 0) for fan_in in (batch.inputs.shape[1], 0)]
-        if "ldr.weight1" in weights:  # a linear model may have none
-            pairs = ((weights[f"ldr.weight{i}"], weights[f"ldr.bias{i}"]) for i in (1, 2))
-            layers = [torch.cat([weight, bias.unsqueeze(1)], 1).detach() for weight, bias in pairs]
-        parameters = Parameters(*(x.numpy() for x in (*layers, mean, factor)))
-        return cls(parameters, not factor.tril(-1).any(), batch)
 
     def chunks(self, copies: int) -> list[Chunk]:
         (_, inputs, hidden), mean = self.parameters.layer1.shape, self.parameters.mean
@@ -70,11 +80,8 @@ class _Network:
 class _Labels:
     """A batch's targets [copies, tasks, m, 2 + extras], and its tasks' constants."""
 
-    def __init__(
-        self, likelihood: Likelihood, batch: Batch, noise: Tensor | None, copies: int
-    ) -> None:
-        noise = None if noise is None else noise.view(-1, 1, 1)
-        (value, weight, extras), constant = likelihood.targets(batch.labels, batch.mask, noise)
+    def __init__(self, likelihood: Likelihood, batch: Batch, weights: Weights, copies: int) -> None:
+        (value, weight, extras), constant = likelihood.targets(batch.labels, batch.mask, weights)
         self.likelihood, self.constant = likelihood, constant.numpy().sum(-1)
         self.targets = np.empty((copies, *batch.mask.shape, 2 + len(extras)), weight.numpy().dtype)
         for i, part in enumerate((value, weight, *extras)):
@@ -93,11 +100,16 @@ class _Labels:
 
 @np.errstate(all="ignore")
 def gradient(
-    prior: Prior, position: Tensor, batch: Batch, posterior: str, likelihood: Likelihood, steps: int
+    prior: "ModelPrior",
+    position: Tensor,
+    batch: Batch,
+    posterior: str,
+    likelihood: Likelihood,
+    steps: int,
 ) -> tuple[Tensor, ...]:
-    """The fields of `inference.gradient.EvidenceGradient`."""
+    """The gradient in the position, and then the fields of `nn.gradient.Diagnostics`."""
     mapped, chains = PriorMap(prior, position.detach().numpy()), len(position)
-    noise = None if mapped.noise is None else torch.from_numpy(mapped.noise)
+    noise = {} if mapped.noise is None else {"noise": torch.from_numpy(mapped.noise)}
     shared = _Network(mapped.parameters, mapped.diagonal, batch)
     labels, weight = _Labels(likelihood, batch, noise, chains), batch.weight.numpy()
     totals = np.empty((chains, len(weight), at.TOTALS), labels.targets.dtype)
@@ -117,7 +129,7 @@ def gradient(
         part = Parameters(*(np.zeros(x.shape, dtype) for x in own))
         scratch = empty(rows, own.layer2.shape[1], dtype=dtype)
         network.backward(own, mapped.diagonal, activations, upstream, scratch, part)
-        if noise is None:
+        if not noise:
             return part, np.zeros(copies)
         by_log_weight = solved.by_row[:, at.WEIGHT_GRADIENT] * solved.targets[:, :, at.WEIGHT]
         return part, (by_log_weight.reshape(copies, rows, LANES) * by_task).sum((1, 2))
@@ -133,8 +145,8 @@ def gradient(
     if mapped.noise is not None:  # a row's weight is noise^-2, and its constant -log(noise)
         by_noise = (-2 * by_log_weight - batch.mask.numpy().sum(1) @ weight) / mapped.noise
     results = (
-        ((totals[..., at.EVIDENCE] + labels.constant) @ weight).astype(summed.mean.dtype),
         mapped.backward(summed, by_noise),
+        ((totals[..., at.EVIDENCE] + labels.constant) @ weight).astype(summed.mean.dtype),
         totals[..., at.LAST_GAIN].sum(1) / np.count_nonzero(weight),
         (~np.isfinite(totals[..., at.LOGDET])).sum(1, np.float32),
     )
@@ -148,8 +160,9 @@ def fit(
 
     Given heads to `start` from, the new ones are in the coordinates where those are N(0, I).
     """
-    shared, (copies, size) = _Network.of(weights, batch), weights["head.mean"].shape
-    labels, tasks = _Labels(likelihood, batch, weights.get("noise"), copies), len(batch.mask)
+    shared = _Network(*arrange(weights, batch.inputs.shape[1]), batch)
+    copies, size = weights["head.mean"].shape
+    labels, tasks = _Labels(likelihood, batch, weights, copies), len(batch.mask)
     numbers = size * (size + 3) // 2
     packed, totals = np.empty((copies, tasks, numbers)), np.empty((copies, tasks, at.TOTALS))
 
@@ -170,9 +183,9 @@ def fit(
     return tuple(map(torch.from_numpy, results))
 
 
-def logits(weights: Weights, batch: Batch, packed: Tensor) -> Tensor:
+def logits(weights: Arranged, batch: Batch, packed: Tensor) -> Tensor:
     """[c, tasks, m, 2]: the mean and variance of each row's logit under these heads."""
-    shared, (copies, size) = _Network.of(weights, batch), weights["head.mean"].shape
+    shared, (copies, size) = _Network(*weights, batch), weights.parameters.mean.shape
     by_task, dtype = packed.transpose(0, 1).flatten(1).numpy(), shared.parameters.mean.dtype
     moments = np.empty((copies, *batch.mask.shape, 2), dtype)
 

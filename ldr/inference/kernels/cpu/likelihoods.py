@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from ldr.inference.kernels.cpu.vector import Vector
-from ldr.model.likelihoods import Likelihood, Targets
+from ldr.likelihoods.base import Likelihood, Targets
 
 _KNOWN: dict[str, tuple[Any, int]] = {}
 
@@ -29,14 +29,14 @@ unbox(_LikelihoodType)(lambda kind, value, call: NativeValue(call.context.get_du
 class CompiledLikelihood:
     """The argument that selects a likelihood's version of a kernel.
 
-    The class's name and source identify it, so its formulas may depend on no attribute.
+    The class's name and source identify it, so its formulas may depend on no field.
     """
 
-    def __init__(self, likelihood: Likelihood, extras: int) -> None:
-        kind = type(likelihood)
-        source = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
+    def __init__(self, kind: type[Likelihood], extras: int) -> None:
+        files = (Path(inspect.getfile(cls)) for cls in kind.mro() if hasattr(cls, "quadratic"))
+        source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
         self._numba_type_ = _LikelihoodType(f"{kind.__name__}_{extras}_{source[:16]}")
-        _KNOWN[self._numba_type_.name] = likelihood, extras
+        _KNOWN[self._numba_type_.name] = kind(), extras
 
 
 compiled: Callable[..., CompiledLikelihood] = cache(CompiledLikelihood)

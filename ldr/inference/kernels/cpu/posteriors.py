@@ -39,7 +39,7 @@ def _recentre(head: Vectors, offset: Vectors, design: Vectors, factor: Vectors) 
 
 @kernel
 def recentre(activations: Activations, heads: np.ndarray, scratch: np.ndarray) -> None:
-    """Makes these heads the prior, as `heads._given` does.
+    """Makes these heads the prior, as `Heads.as_prior_of` does.
 
     Args:
         heads: Vectors [copies, blocks, numbers].

@@ -1,4 +1,4 @@
-"""The integrals and quantiles of `inference.predictive`, with a row in each lane."""
+"""The integrals and quantiles of a `NormalMixture`, with a row in each lane."""
 
 import math
 from collections.abc import Callable
@@ -9,33 +9,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldr.inference import quadrature
 from ldr.inference.kernels.cpu import threads
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, empty, inlined, vectors, where, zero
 from ldr.inference.kernels.cpu.vector import LANES, Vector
+from ldr.likelihoods import quadrature
+from ldr.likelihoods.mixture import BISECTIONS, NormalMixture
 
 _CHUNK_CELLS = 1 << 14
 _STRICTER = 2.5  # than the solver in choosing a rule, so as to agree with the finest to 1e-8
-_HALLEY_STEPS, _BISECTIONS = 8, 34
+_HALLEY_STEPS = 8
 
 sigmoid, normal_cdf = inlined(Vector.sigmoid), inlined(Vector.normal_cdf)
 
 
-def sigmoid_moments(mean: Tensor, variance: Tensor) -> Tensor:
-    """[2, rows]: the mean and standard deviation of sigmoid(z) under the mixture."""
-    return _by_row(_sigmoid_moments, mean, variance, 2, *_rules())
+class CompiledMixture(NormalMixture):
+    """A mixture on the CPU, which the kernels integrate."""
 
+    def sigmoid_moments(self) -> tuple[Tensor, Tensor]:
+        mean, std = _by_row(_sigmoid_moments, self.mean, self.variance, 2, *_rules())
+        return mean, std
 
-def log_mean_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
-    """[draws, rows]: log E sigmoid(z) under each draw."""
-    return _by_row(_log_mean_sigmoid, mean, variance, len(mean), *_rules())
+    def log_mean_sigmoid(self) -> Tensor:
+        return _by_row(_log_mean_sigmoid, self.mean, self.variance, len(self.mean), *_rules())
 
-
-def quantiles(mean: Tensor, variance: Tensor, levels: tuple[float, ...]) -> Tensor:
-    """[levels, rows]."""
-    table = np.array([(level, NormalDist().inv_cdf(level)) for level in levels])
-    return _by_row(_quantiles, mean, variance, len(levels), table)
+    def quantiles(self, levels: tuple[float, ...]) -> Tensor:
+        table = np.array([(level, NormalDist().inv_cdf(level)) for level in levels])
+        return _by_row(_quantiles, self.mean, self.variance, len(levels), table)
 
 
 def _by_row(
@@ -62,14 +62,14 @@ def _by_row(
 @cache
 def _rules() -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Ever finer rules, and the standard deviation that each serves."""
-    reaches = quadrature.LARGEST_VARIANCES
-    return tuple(map(quadrature.rule, reaches)), np.sqrt(np.array([*reaches.values()]) / _STRICTER)
+    limits = quadrature.LARGEST_VARIANCES
+    return tuple(map(quadrature.rule, limits)), np.sqrt(np.array([*limits.values()]) / _STRICTER)
 
 
 @helper
-def _level(deviation: Lanes, reaches: np.ndarray) -> int:
+def _level(deviation: Lanes, limits: np.ndarray) -> int:
     level = 0
-    while any(deviation > reaches[level]):
+    while any(deviation > limits[level]):
         level += 1
     return level
 
@@ -80,7 +80,7 @@ def _sigmoid_moments(
     deviations: np.ndarray,
     out: np.ndarray,
     rules: tuple[np.ndarray, ...],
-    reaches: np.ndarray,
+    limits: np.ndarray,
 ) -> None:
     draws = len(means)
     for block in range(means.shape[1]):
@@ -89,7 +89,7 @@ def _sigmoid_moments(
         first = second = zero(vectors(means))
         for draw in range(draws):
             mean, deviation = vectors(means)[draw, block], vectors(deviations)[draw, block]
-            rule = rules[_level(deviation, reaches)]
+            rule = rules[_level(deviation, limits)]
             for i in range(len(rule)):
                 distance = sigmoid(mean + rule[i, 0] * deviation) - typical
                 first += rule[i, 1] * distance
@@ -105,12 +105,12 @@ def _log_mean_sigmoid(
     deviations: np.ndarray,
     out: np.ndarray,
     rules: tuple[np.ndarray, ...],
-    reaches: np.ndarray,
+    limits: np.ndarray,
 ) -> None:
     for draw in range(len(means)):
         for block in range(means.shape[1]):
             mean, deviation = vectors(means)[draw, block], vectors(deviations)[draw, block]
-            rule = rules[_level(deviation, reaches)]
+            rule = rules[_level(deviation, limits)]
             # In units of about the largest term, so that a confident mistake does not underflow.
             unit, total = min(mean + rule[-1, 0] * deviation, 0.0), zero(vectors(means))
             for i in range(len(rule)):
@@ -140,9 +140,9 @@ def _quantile(mean: Vectors, deviation: Vectors, level: float, score: float) -> 
         low, high, x = min(low, each), max(high, each), x + each / draws
         narrowest = min(narrowest, deviation[draw])
 
-    resolution = (high - low) * 0.5**_BISECTIONS
+    resolution = (high - low) * 0.5**BISECTIONS
     unsettled = where(high > low, zero(mean) + 1.0, 0.0)
-    for step in range(_HALLEY_STEPS + _BISECTIONS):
+    for step in range(_HALLEY_STEPS + BISECTIONS):
         if not any(unsettled > 0.0):
             break
         excess = density = slope = zero(mean)

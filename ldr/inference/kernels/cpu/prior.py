@@ -1,16 +1,19 @@
-"""`Prior.weights` for the shared tanh network, with a hand-written backward pass.
+"""`ModelPrior.weights` for the shared tanh network, with a hand-written backward pass.
 
 Its arrays are so small that autograd would spend fifty times as long on bookkeeping.
 """
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.network import Parameters
-from ldr.model.prior import NOISE_FLOOR, Prior
+from ldr.likelihoods.gaussian import Gaussian
+
+if TYPE_CHECKING:
+    from ldr.nn.prior import ModelPrior
 
 
 class _Starts(NamedTuple):
@@ -41,22 +44,23 @@ _KNOWN = {*_BLOCKS, "ldr.bias1", "ldr.bias2"}
 class PriorMap:
     """The weights at one position, and the way back from their gradient."""
 
-    def __init__(self, prior: Prior, position: np.ndarray) -> None:
+    def __init__(self, prior: "ModelPrior", position: np.ndarray) -> None:
         assert prior.starts.keys() <= _KNOWN, "a block would get no gradient"
-        shape, self._spread = prior.architecture, prior.spread.numpy()
+        shape, self._spread = prior.network.encoder, prior.spread.numpy()
         starts = _Starts(*(prior.starts.get(name, -1) for name in _BLOCKS))
         values = prior.centre.numpy() + self._spread * position
-        self._given = values, starts, prior.columns.numpy(), prior.groups.numpy()
-        chains, size, dtype = len(position), shape.head_size, position.dtype
+        self._given = values, starts, prior.columns.numpy(), prior.head.groups.numpy()
+        chains, size, dtype = len(position), len(prior.head.groups), position.dtype
         self.parameters = Parameters(
             layer1=np.empty((chains, shape.inputs + 1, shape.hidden), dtype),
             layer2=np.empty((chains, shape.hidden + 1, shape.features), dtype),
             mean=np.empty((chains, size), dtype),
             factor=np.zeros((chains, size, size), dtype),
         )
-        _forward(*self._given, float(prior.intercept), self.parameters)
+        _forward(*self._given, float(prior.head.intercept), self.parameters)
         self.diagonal = starts.coupling < 0
-        self.noise = None if starts.noise < 0 else np.exp(values[:, starts.noise]) + NOISE_FLOOR
+        floor = Gaussian.parameters["noise"].floor
+        self.noise = None if starts.noise < 0 else np.exp(values[:, starts.noise]) + floor
 
     def backward(self, gradient: Parameters, by_noise: np.ndarray) -> np.ndarray:
         """The gradient with respect to the position."""

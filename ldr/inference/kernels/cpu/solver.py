@@ -14,7 +14,7 @@ from ldr.inference.kernels.cpu.newton import Blocks
 from ldr.inference.kernels.cpu.vector import LANES
 from ldr.inference.line_search import LENGTHS
 from ldr.inference.regression import Regression, Solution, Solver
-from ldr.model.likelihoods import Likelihood
+from ldr.likelihoods.base import Likelihood
 
 _LARGEST_SYSTEM = 260  # past which a block of factors outgrows the cache, and LAPACK is faster
 
@@ -87,7 +87,7 @@ def solve_blocks(
     )
     # A Gaussian posterior needs no quadrature, and `map` trains on the Laplace evidence.
     method = variational if posterior == "variational" and not likelihood.quadratic else laplace
-    compiled = likelihoods.compiled(likelihood, extras=targets.shape[-2] - 2)
+    compiled = likelihoods.compiled(type(likelihood), extras=targets.shape[-2] - 2)
     if to_save or chunk.spread > 1 or not is_dual(rows, size):
         method.solve(compiled, blocks, steps)
         return blocks

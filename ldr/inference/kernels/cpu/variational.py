@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from ldr.inference import quadrature
 from ldr.inference.kernels.cpu import likelihoods as f
 from ldr.inference.kernels.cpu import newton as at
 from ldr.inference.kernels.cpu.algebra import dot, factorise, half_solve, substitute_back
@@ -14,6 +13,7 @@ from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, v
 from ldr.inference.kernels.cpu.newton import Blocks, newton_step
 from ldr.inference.line_search import LENGTHS
 from ldr.inference.variational import MOST_STEPS, TOLERANCE, TRAINING_ORDER
+from ldr.likelihoods import quadrature
 
 _COARSE_STEPS = 3  # on the way to convergence, before the rule is refined
 # The averaged curvature, its distance from the one in use, and the variance of the step before.
@@ -30,10 +30,10 @@ def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -
 @cache
 def _rules(dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Ever finer rules, each as rows of a node and a weight; and the variance that each serves."""
-    reaches = {TRAINING_ORDER: -math.inf} | quadrature.LARGEST_VARIANCES
+    limits = {TRAINING_ORDER: -math.inf} | quadrature.LARGEST_VARIANCES
     lightest = max(float(np.finfo(dtype).eps) / 100, 1e-12)
-    rules = tuple(quadrature.rule(order, lightest).astype(dtype) for order in reaches)
-    return rules, np.array(list(reaches.values()))
+    rules = tuple(quadrature.rule(order, lightest).astype(dtype) for order in limits)
+    return rules, np.array(list(limits.values()))
 
 
 @helper
@@ -93,7 +93,7 @@ def _solve(
     converging: bool,
     tolerance: float,
     rules: tuple[np.ndarray, ...],
-    reaches: np.ndarray,
+    limits: np.ndarray,
 ) -> None:
     spread = blocks.spread
     for block in range(len(blocks.design)):
@@ -133,7 +133,7 @@ def _solve(
 
             # A finer rule is another objective, so the heads' earlier ELBOs no longer count.
             coarser = level
-            while converging and step >= _COARSE_STEPS and any(widest > reaches[level]):
+            while converging and step >= _COARSE_STEPS and any(widest > limits[level]):
                 level += 1
             by_rows = _average(likelihood, targets, by_row, rules[level])
             by_rows += 0.5 * dot(curvature, variance)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldr.inference import quadrature
 from ldr.inference.line_search import LENGTHS
 from ldr.inference.regression import Regression, Solution
 from ldr.inference.variational import TOLERANCE, TRAINING_ORDER
-from ldr.model.likelihoods import Bernoulli, Gaussian
+from ldr.likelihoods import quadrature
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.likelihoods.gaussian import Gaussian
 
 _NARROWEST, _WIDEST = 16, 64
 _MOST_BYTES = 1 << 14  # of a padded design; twice this needs more shared memory than most GPUs have

@@ -1,0 +1,104 @@
+"""A table made ready for training: its encoding, its training tasks and its held-out rows."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from ldr.data.examples import Examples, distinct
+from ldr.data.holdout import held_out
+from ldr.data.layouts import Layout, layout_of
+from ldr.data.schema import Schema, fit_features
+from ldr.data.table import Table
+from ldr.errors import LDRError
+from ldr.likelihoods import fit_likelihood
+from ldr.ragged.tasks import Tasks
+from ldr.settings import DataSettings, values
+
+log = logging.getLogger(__name__)
+
+_COPY_CORRELATION = 0.9999
+
+
+@dataclass(frozen=True)
+class TaskDataset:
+    """All that training takes from a table."""
+
+    schema: Schema
+    task_ids: list[str]
+    train: Tasks
+    splits: dict[str, Examples]
+    """Labelled rows by split, the training rows first."""
+    held_out: dict[str, Tasks]
+    """The `val` and `test` rows of the tasks that have training rows."""
+    holdout: Examples
+    """All the rows of the tasks that are kept out of training."""
+    left_out: dict[str, str]
+    """Why a column is not a feature."""
+    unlabelled: int
+
+
+def prepare(
+    table: Table, settings: DataSettings, schema: Schema | None = None, seen: Sequence[str] = ()
+) -> TaskDataset:
+    """Fit the encoding on the training rows, then apply it to all, so that bad rows fail now.
+
+    An earlier run's `schema` is used as it is, and the tasks that it has `seen` are not held out.
+    """
+    layout = schema.layout if schema else layout_of(**values(settings, Layout)).resolved(table)
+    examples = layout.examples(table)
+    apart = held_out(examples, settings.holdout_tasks, settings.seed, seen)
+    layout.check(settings.likelihood, settings.positive, examples.tasks[apart])
+    splits = examples.where(~apart).by_split()
+    rows = splits.get("train") or splits.get("all")
+    if rows is None:
+        kind = "labelled rows whose split is train" if splits else "labelled rows"
+        raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
+    ids, left_out = distinct(rows.tasks), dict[str, str]()
+    splits = layout.scorable(splits, ids)
+    if schema is None:
+        labels = rows.labels, rows.label_column
+        likelihood = fit_likelihood(settings.likelihood, *labels, settings.positive)
+        features, left_out = fit_features(rows.table, layout, settings)
+        schema = Schema(layout, features, likelihood, table.decimal)
+
+    def encoded(part: Examples) -> Tasks:
+        places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each
+        numbers = ids.get_indexer(named).astype(np.int64)[places]
+        # Unknown tasks are encoded too, so that their bad rows fail now, and then dropped.
+        numbers[numbers < 0] = len(ids)
+        tasks = schema.tasks(part, numbers, len(ids) + 1, warn=False)
+        return replace(tasks, order=tasks.order[: tasks.offsets[-2]], offsets=tasks.offsets[:-1])
+
+    train, holdout = encoded(rows), examples.where(apart)
+    if len(holdout):
+        encoded(holdout)
+    if not (layout.exclusive or layout.shares_rows):
+        _warn_of_leaks(schema, train)
+    scored = {name: encoded(part) for name, part in splits.items() if part is not rows}
+    unlabelled = len(table) - len(examples.table)
+    return TaskDataset(schema, list(ids), train, splits, scored, holdout, left_out, unlabelled)
+
+
+def _warn_of_leaks(schema: Schema, train: Tasks) -> None:
+    labels = train.labels.numpy()[train.order]
+    starts = train.offsets[:-1]
+    varies = np.maximum.reduceat(labels, starts) > np.minimum.reduceat(labels, starts)
+    if not varies.any() and len(labels) > len(train):
+        log.warning(
+            "The label is constant within every task, so the task id alone predicts it. "
+            "Check that data.task and data.label name the right columns."
+        )
+    if len(labels) < 10 or np.ptp(labels) == 0 or not schema.features:
+        return
+    centred = train.labels - train.labels.mean()
+    covariance = centred @ train.inputs / (len(centred) - 1)
+    spread = centred.std() * train.inputs.std(0).clamp(min=1e-3)
+    copies = covariance.abs() > _COPY_CORRELATION * spread
+    for i in sorted({schema.owners[i] for i in copies.nonzero().flatten().tolist()}):
+        log.warning(
+            f"The feature {schema.features[i].name!r} is a copy of the label. "
+            "If it will not be known when predicting, list it in data.ignore."
+        )

@@ -1,0 +1,94 @@
+"""How an array with several numbers in each row becomes inputs."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import adaptive_avg_pool2d
+
+from ldr.data.encoding.columns import compress
+from ldr.data.table import Table
+from ldr.errors import LDRError
+from ldr.nn.image_shape import channels_last, image_axes, is_image, scaled_shape
+
+_CHUNK_NUMBERS, _SAMPLE_NUMBERS = 1 << 20, 1 << 24
+
+
+@dataclass(frozen=True)
+class ArrayInput:
+    """Flattened. A vector is standardised by element, and an image as a whole."""
+
+    name: str
+    shape: list[int]
+    centre: list[float]
+    scale: list[float]
+    """Empty, like `centre`, where the values are passed on as they are."""
+    integer: bool = False
+    """Whether those values are indices, such as token ids."""
+    resized: bool = False
+    """Whether images of any size are brought to `shape`."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @classmethod
+    def fit(cls, table: Table, name: str, scaled: bool, image_size: int | None) -> "ArrayInput":
+        array = table.arrays[name]
+        shape = array.shape[1:]
+        resized = image_size is not None and is_image(shape)
+        shape = scaled_shape(shape, image_size) if image_size and resized else shape
+        integer = array.dtype in (np.int32, np.int64) and not (scaled or resized)
+        raw = cls(name, list(shape), [], [], integer, resized)
+        if not scaled:
+            return raw
+        rows = np.random.default_rng(0).permutation(len(table))[: _SAMPLE_NUMBERS // raw.width + 2]
+        values = raw._values(array[np.sort(table.frame.index[rows]) - 1])
+        sample = np.ma.masked_invalid(values if len(shape) == 1 else values.reshape(-1, 1))
+        low, high = sample.min(0), sample.max(0)
+        flag = ((sample == low) | (sample == high)).all(0)  # a rare one would become a large input
+        scale = np.ma.where(flag, (high - low) / 2, sample.std(0)).filled(0)
+        centre = sample.mean(0).filled(0)
+        return replace(raw, centre=centre.tolist(), scale=np.where(scale, scale, 1).tolist())
+
+    def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
+        array, numbers = table.arrays[name], table.frame.index.to_numpy() - 1
+        if not self._accepts(array.shape[1:]):
+            raise LDRError(
+                f"{table.source}: each row of {name!r} has the shape {list(array.shape[1:])}, "
+                f"but the model was trained on {self.shape}."
+            )
+        step = _CHUNK_NUMBERS // math.prod(array.shape[1:]) + 1
+        largest = 1e150 if self.scale else 2**24 if self.integer else 1e38
+        for start in range(0, len(numbers), step):
+            rows = numbers[start : start + step]
+            values = self._values(array[rows])
+            bad = np.abs(values) > largest if self.scale else ~(np.abs(values) <= largest)
+            if bad.any():
+                raise LDRError(
+                    f"{table.source}: {name}[{rows[bad.any(1)][0]}] holds {values[bad][0]}, "
+                    "which cannot be an input."
+                )
+            if self.scale:
+                standard = (values - np.array(self.centre)) / np.array(self.scale)
+                values = np.nan_to_num(compress(standard))  # a missing value is an average one
+            out[start : start + step] = values
+        return 0
+
+    def _accepts(self, shape: tuple[int, ...]) -> bool:
+        if not (self.resized and len(shape) == len(self.shape)):
+            return list(shape) == self.shape
+        own = tuple(self.shape)
+        return image_axes(shape)[0] == image_axes(own)[0] and channels_last(shape) == channels_last(
+            own
+        )
+
+    def _values(self, rows: NDArray) -> NDArray[np.float64]:
+        values = torch.from_numpy(rows.astype(np.float64))
+        if list(values.shape[1:]) != self.shape:
+            last, size = channels_last(tuple(self.shape)), image_axes(tuple(self.shape))[1:]
+            values = adaptive_avg_pool2d(values.movedim(-1, 1) if last else values, size)
+            values = values.movedim(1, -1) if last else values
+        return values.reshape(-1, self.width).numpy()

@@ -1,0 +1,58 @@
+"""Labelled cells of a table, in one form whatever its layout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from ldr.data.table import Table
+
+SPLIT_NAMES = ("all", "train", "val", "test")
+
+
+def distinct(ids: pd.Index) -> pd.Index:
+    """`Index.unique` would make a Python string of every entry, and keep them."""
+    return pd.Index(ids.array.unique())
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Labelled cells. In a wide table several of them share a row."""
+
+    table: Table
+    """The rows that have any."""
+    rows: NDArray[np.int64]
+    """Each example's position in `table`."""
+    tasks: pd.Index
+    labels: Table
+    """One column."""
+    splits: "pd.Categorical[str]"
+    """`train`, `val` or `test`; or `all` where the table has no split."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def label_column(self) -> str:
+        """The name of the one column of `labels`."""
+        return str(self.labels.frame.columns[0])
+
+    @property
+    def for_training(self) -> NDArray[np.bool_]:
+        """Marks the examples that may be learned from."""
+        return self.splits.isin(("train", "all"))
+
+    def where(self, chosen: ArrayLike) -> "Examples":
+        """The examples that a mask marks."""
+        if (chosen := np.asarray(chosen)).all():
+            return self
+        used = np.bincount(self.rows[chosen], minlength=len(self.table)) > 0
+        rows = (used.cumsum() - 1)[self.rows[chosen]]
+        labels, splits = self.labels.where(chosen), self.splits[chosen]
+        return Examples(self.table.where(used), rows, self.tasks[chosen], labels, splits)
+
+    def by_split(self) -> dict[str, "Examples"]:
+        """The splits that have any, the one for training first."""
+        masks = {name: self.splits == name for name in SPLIT_NAMES}
+        return {name: self.where(mask) for name, mask in masks.items() if mask.any()}

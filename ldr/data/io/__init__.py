@@ -1,0 +1,1 @@
+"""From a file, a data frame, arrays or loaders to a `Table`."""

@@ -1,0 +1,106 @@
+"""A sheet of an Excel workbook as CSV text, so that one reader finds its header and its numbers."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ldr.data import limits
+from ldr.data.io.delimited import HEADER_LINES
+from ldr.data.table import name_key
+from ldr.errors import LDRError, listing
+
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+
+
+def locate(path: Path) -> tuple[Path, str | None] | None:
+    """The workbook and the sheet, if `path` is BOOK or BOOK/SHEET."""
+    book, sheet = (path.parent, path.name) if path.parent.is_file() else (path, None)
+    if not book.is_file() or not zipfile.is_zipfile(book):
+        return None
+    with zipfile.ZipFile(book) as archive:
+        return (book, sheet) if "xl/workbook.xml" in archive.namelist() else None
+
+
+def sheet_as_text(path: Path, name: str | None, task: str) -> str:
+    import openpyxl  # few runs need it, and it would slow the start of all
+
+    limits.check_archive(path)
+    try:
+        # Its warnings are about styles. Given a path, it would judge the file by its suffix.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            with closing(book):
+                return _as_text(_chosen(book.worksheets, name, task, path), task, path)
+    except (LDRError, MemoryError):
+        raise
+    except Exception as error:  # it has no error type of its own
+        raise LDRError(f"Cannot read the workbook {path}: {error}") from error
+
+
+def _chosen(sheets: list[Any], name: str | None, task: str, path: Path) -> Any:
+    """The one that is named; or the only one that has the task column, or anything at all."""
+    if name is None:
+        shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        tops = {s: {c for row in islice(_rows(s, task), HEADER_LINES) for c in row} for s in shown}
+        found = [sheet for sheet, cells in tops.items() if name_key(task) in map(name_key, cells)]
+        found = found or [sheet for sheet, cells in tops.items() if cells] or sheets[:1]
+    else:
+        found = [sheet for sheet in sheets if name_key(sheet.title) == name_key(name)]
+    if len(found) == 1:
+        return found[0]
+    titles = [sheet.title for sheet in found or sheets]
+    problem = "has several sheets that could be the table" if found else f"has no sheet {name!r}"
+    raise LDRError(
+        f"{path} {problem}. Choose among {listing(titles)}, as in data.path={path / titles[0]}."
+    )
+
+
+def _as_text(sheet: Any, task: str, path: Path) -> str:
+    lines, widths, widest = [], [], 0
+    for row in _rows(sheet, task):
+        csv.writer(line := io.StringIO()).writerow(row)
+        lines.append(line.getvalue().removesuffix("\r\n"))
+        widths.append(len(row))
+        widest = max(widest, len(row))
+        limits.check_bytes(path, widest * len(lines))
+    limits.check_bytes(path, sum(map(len, lines)))
+    return "".join(f"{x}{',' * (widest - n)}\n" for x, n in zip(lines, widths, strict=True))
+
+
+def _rows(sheet: Any, task: str) -> Iterator[list[str]]:
+    """Those that are not blank, without their last empty cells."""
+    sheet.reset_dimensions()  # which some programs state wrongly
+    ids = None
+    for cells in sheet.iter_rows():
+        row = [_spelt(cell, exact=number == ids) for number, cell in enumerate(cells)]
+        while row and not row[-1]:
+            row.pop()
+        if ids is None and len(row) > 1 and name_key(task) in (keys := list(map(name_key, row))):
+            ids = keys.index(name_key(task))
+        if row:
+            yield row
+
+
+def _spelt(cell: Any, exact: bool) -> str:
+    """As Excel would write it to a CSV file, but with all its digits."""
+    value = cell.value
+    if isinstance(value, datetime):
+        return (value.date() if value.time() == time() else value).isoformat()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    form = re.sub(r'".*?"|\\.', "", cell.number_format or "")
+    if "%" in form:
+        value = float(f"{100 * value:.15g}")
+    text = repr(value).removesuffix(".0")
+    if value % 1 == 0 and not form.strip("0"):  # the format 000 shows 7 as 007
+        return text.zfill(len(form))
+    # A further digit shows that this point marks decimals, whatever data.decimal says.
+    return text + "0" if _LIKE_THOUSANDS.fullmatch(text) and not exact else text

@@ -1,0 +1,27 @@
+"""The layouts of a table: which cells are labels, whose they are, and how answers are laid out."""
+
+from collections.abc import Sequence
+
+from ldr.data.layouts.base import Layout
+from ldr.data.layouts.classes import Classes
+from ldr.data.layouts.long import Long
+from ldr.data.layouts.wide import Wide
+from ldr.errors import LDRError
+from ldr.settings import ColumnSettings
+
+
+def layout_of(
+    task: str = ColumnSettings.task,
+    label: str = ColumnSettings.label,
+    split: str | None = None,
+    labels: Sequence[str] | None = None,
+    classes: str | None = None,
+) -> Layout:
+    """The layout that these settings imply."""
+    if labels is None:
+        return (Long if classes is None else Classes)(task, label, split, classes=classes)
+    if classes is not None:
+        raise LDRError("Give data.labels or data.classes, not both.")
+    if not len(labels):
+        raise LDRError("data.labels names no columns.")
+    return Wide(task, label, split, [labels] if isinstance(labels, str) else [*map(str, labels)])

@@ -1,0 +1,213 @@
+"""What every layout provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ldr.data.batching import BatchStream
+from ldr.data.examples import SPLIT_NAMES, Examples
+from ldr.data.table import SPLITS, Table
+from ldr.errors import LDRError
+from ldr.likelihoods.predictive import Predictive
+from ldr.nn.predictor import Predictor
+from ldr.progress import Progress
+from ldr.ragged.tasks import Indices, Tasks
+
+COLUMNS = ("prediction", "std", "lower", "upper")
+
+
+def summary(predictive: Predictive, _: Tensor) -> list[Tensor]:
+    """The `COLUMNS`."""
+    return [predictive.mean, predictive.std, *predictive.interval()]
+
+
+def mean(predictive: Predictive, _: Tensor) -> list[Tensor]:
+    """The prediction alone."""
+    return [predictive.mean]
+
+
+class Cells(NamedTuple):
+    """The fields of `Examples` that a layout finds."""
+
+    table: Table
+    rows: Indices
+    tasks: pd.Series
+    labels: pd.DataFrame
+
+
+class Query(NamedTuple):
+    """Rows that a model is asked about."""
+
+    table: Table
+    inputs: Tensor
+    known: pd.Index
+    """The ids of the model's tasks."""
+    tasks: Any = None
+    """The ids of those that are asked for, if not all."""
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """The names of the columns that are not features. A saved model has all five in any layout."""
+
+    task: str
+    label: str
+    split: str | None = None
+    """`None` means the column `split` if there is one, and an empty name means no split."""
+    labels: list[str] | None = None
+    classes: str | None = None
+
+    keys: ClassVar[tuple[str, ...]]
+    """Those of the fields that this layout uses, besides `split`."""
+    stream: ClassVar[type[BatchStream]] = BatchStream
+    exclusive: ClassVar[bool] = False
+    """Whether the tasks are classes, of which each row has exactly one."""
+    shares_rows: ClassVar[bool] = False
+    """Whether a row can be an example of several tasks."""
+
+    @property
+    def header(self) -> str:
+        """A name by which to find a labelled file's header."""
+        return self.task
+
+    def header_to_predict(self, features: list[str]) -> str:
+        """The same for a file that may have only features."""
+        return features[0] if features else self.task
+
+    def resolved(self, table: Table) -> "Layout":
+        """With whatever the settings left to the training table filled in."""
+        return self
+
+    def renamed(self, table: Table, **names: Any) -> Self:
+        """With its columns named as a later table names them. `None` changes nothing."""
+        names = {role: name for role, name in names.items() if name is not None}
+        if wrong := [role for role in names if role not in ("split", *self.keys)]:
+            right = " and ".join(f"data.{role}" for role in self.keys)
+            raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
+        if self.split and table.find(self.split) is None:  # new rows need not have a split
+            names.setdefault("split", None)
+        return replace(self, **names)
+
+    def with_tasks(self, ids: Any) -> Self:
+        """For a model that has these tasks."""
+        return self
+
+    def task_column(self, table: Table) -> str:
+        """Its name as the table spells it."""
+        others = "For a label column for each task use data.labels, and for classes data.classes."
+        return table.require(self.task, f"Name the column of task ids with data.task. {others}")
+
+    def split_column(self, table: Table) -> str | None:
+        """Its name as the table spells it, if there is one."""
+        if self.split is None:
+            return table.find("split")
+        remedy = "Name the train/val/test column with data.split."
+        return table.require(self.split, remedy) if self.split else None
+
+    def reserved(self, table: Table) -> list[str]:
+        """The columns that are not features."""
+        names = [*self._own_columns(table), *filter(None, [self.split_column(table)])]
+        if len(set(names)) < len(names):
+            raise LDRError("The columns of tasks, labels and splits must be different columns.")
+        return names
+
+    def task_ids(self, table: Table) -> pd.Series:
+        """Ids are text as typed: 007 is not 7, and NA can be a site."""
+        column = self.task_column(table)
+        ids = table.text(column)
+        if (empty := ids == "").any():
+            table.refuse(column, empty, "is no task id. Every row needs one.")
+        return ids
+
+    def named_tasks(self, table: Table) -> pd.Index:
+        """The tasks that a table mentions, with labels or without."""
+        ids = table.text(self.task_column(table))
+        return pd.Index(ids[ids != ""].unique(), dtype=str)
+
+    def row_numbers(self, table: Table, known: pd.Index) -> Indices:
+        """The place of each row's task among the `known`, or -1."""
+        places, ids = pd.factorize(self.task_ids(table))
+        numbers = known.get_indexer(ids)
+        if table.frame[self.task_column(table)].dtype.kind == "f":
+            # A float cannot say whether it was typed as 7 or as 7.0.
+            numbers = np.where(numbers < 0, known.get_indexer(ids + ".0"), numbers)
+        return numbers.astype(np.int64)[places]
+
+    def example_numbers(self, examples: Examples, known: pd.Index) -> Indices:
+        """The same for each example."""
+        return self.row_numbers(examples.table, known)
+
+    def examples(self, table: Table) -> Examples:
+        """The table's labelled cells."""
+        table, rows, tasks, labels = self._cells(table)
+        column = self.split_column(table)
+        codes: NDArray[np.integer] = np.zeros(len(table), np.int8)
+        if column is not None:
+            places, words = pd.factorize(table.text(column))
+            codes = pd.Index(SPLIT_NAMES).get_indexer(words.str.lower().map(SPLITS))[places]
+            if (unknown := codes < 0).any():
+                table.refuse(column, unknown, "is not a split. Use train, val or test.")
+        cells = replace(table, frame=labels, arrays={})
+        splits = pd.Categorical.from_codes(codes[rows], pd.Index(SPLIT_NAMES))
+        return Examples(table, rows, pd.Index(tasks), cells, splits)
+
+    def check(self, likelihood: str, positive: str | None, holdout: pd.Index) -> None:  # noqa: B027
+        """Refuse a likelihood, a positive label or held-out tasks that do not suit this layout."""
+
+    def scorable(self, splits: dict[str, Examples], trained: pd.Index) -> dict[str, Examples]:
+        """The examples that a model of the `trained` tasks can score."""
+        return splits
+
+    def samples(self, tasks: Tasks) -> Tasks:
+        """What the heads are fitted to."""
+        return tasks
+
+    def describe(self, likelihood: str) -> str:
+        """A phrase for the summary of a run, from that of its likelihood."""
+        return f"{self.label!r} is {likelihood}"
+
+    def chosen(self, known: pd.Index, tasks: Any) -> tuple[pd.Index, Indices]:
+        """The ids of the `tasks`, by default all, and their places among the `known` or -1."""
+        if tasks is None:
+            return known, np.arange(len(known))
+        names = tasks if pd.api.types.is_list_like(tasks) else [tasks]
+        ids = pd.Index([self._spelt(str(name)) for name in names]).unique()
+        if not len(ids):
+            raise LDRError("tasks is empty. Name at least one, or leave it out for all.")
+        return ids, known.get_indexer(ids).astype(np.int64)
+
+    @abstractmethod
+    def predict(
+        self, predictor: Predictor, query: Query, progress: Progress | None
+    ) -> dict[str, Any]:
+        """The columns of `FittedModel.predict`."""
+
+    def predict_tasks(self, predictor: Predictor, inputs: Tensor, numbers: Indices) -> np.ndarray:
+        """[tasks, rows]: the prediction of each of these tasks for every row."""
+        return predictor.each_pair(inputs, numbers, mean)[0]
+
+    @abstractmethod
+    def _own_columns(self, table: Table) -> list[str]: ...
+
+    @abstractmethod
+    def _cells(self, table: Table) -> Cells: ...
+
+    def _spelt(self, task: str) -> str:
+        return task
+
+
+def has_label(table: Table, columns: list[str]) -> NDArray[np.bool_]:
+    """[columns, rows]. Words such as "none" and "-" mean no label only among numbers."""
+    numbers = []
+    for values, unparseable in map(table.numbers, columns):
+        if unparseable.any():
+            break
+        numbers.append(~np.isnan(values))
+    if len(numbers) == len(columns) and np.any(numbers):
+        return np.stack(numbers)
+    return np.stack([(table.words(column) != "").to_numpy(bool) for column in columns])

@@ -1,0 +1,52 @@
+"""A row for each example, with a column of task ids and a column of labels."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from ldr.data.layouts.base import COLUMNS, Cells, Layout, Query, has_label, summary
+from ldr.data.layouts.classes import Classes
+from ldr.data.table import Table
+from ldr.errors import LDRError
+from ldr.nn.predictor import Predictor
+from ldr.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Long(Layout):
+    """Each row belongs to the task that it names."""
+
+    keys = "task", "label"
+
+    def header_to_predict(self, features: list[str]) -> str:
+        return self.task
+
+    def resolved(self, table: Table) -> Layout:
+        """Images are labelled by their folders."""
+        return Classes(self.task, self.label, self.split, classes="class") if table.images else self
+
+    def predict(
+        self, predictor: Predictor, query: Query, progress: Progress | None
+    ) -> dict[str, Any]:
+        if query.tasks is not None:
+            raise LDRError("Each row names its own task, so there are no tasks to choose.")
+        numbers = self.row_numbers(query.table, query.known)
+        values = predictor.each_row(query.inputs, numbers, summary, progress)
+        ids = query.table.frame[self.task_column(query.table)]
+        return {"task": ids, **dict(zip(COLUMNS, values, strict=True)), "known_task": numbers >= 0}
+
+    def _own_columns(self, table: Table) -> list[str]:
+        remedy = "Name the column to predict with data.label."
+        return [self.task_column(table), table.require(self.label, remedy)]
+
+    def _cells(self, table: Table) -> Cells:
+        task, label = self._own_columns(table)
+        totals = table.text(task).str.fullmatch("(grand )?total:?", case=False)
+        labelled = has_label(table, [label])[0]
+        if totals.sum() == 1 and totals.iloc[-1]:
+            log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
+            labelled = labelled & ~totals.to_numpy(bool)
+        table = table.where(labelled)
+        return Cells(table, np.arange(len(table)), self.task_ids(table), table.frame[[label]])

@@ -1,0 +1,97 @@
+"""A label column for each task."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ldr.data.examples import Examples
+from ldr.data.layouts.base import COLUMNS, Cells, Layout, Query, has_label, summary
+from ldr.data.table import Table, name_key
+from ldr.errors import LDRError, listing
+from ldr.nn.predictor import Predictor
+from ldr.progress import Progress
+from ldr.ragged.tasks import Indices
+
+
+@dataclass(frozen=True)
+class Wide(Layout):
+    """Each filled cell of the `labels` columns is an example of that column's task."""
+
+    labels: list[str] = field(default_factory=list)
+
+    keys, shares_rows = ("labels",), True
+
+    @property
+    def header(self) -> str:
+        return self.labels[0]
+
+    def resolved(self, table: Table) -> Self:
+        """The settings may hold patterns, or the name of a matrix."""
+        return replace(self, labels=_matching(table, self.labels))
+
+    def renamed(self, table: Table, **names: Any) -> Self:
+        if (given := names.get("labels")) is not None:
+            spelling = {table.find(task): task for task in self.labels}
+            found = _matching(table, [given] if isinstance(given, str) else given)
+            names["labels"] = [spelling.get(name, name) for name in found]
+        return super().renamed(table, **names)
+
+    def with_tasks(self, ids: Any) -> Self:
+        return replace(self, labels=list(dict.fromkeys(ids)) or self.labels)
+
+    def named_tasks(self, table: Table) -> pd.Index:
+        return pd.Index(filter(table.unpacked(self.labels).find, self.labels), dtype=str)
+
+    def example_numbers(self, examples: Examples, known: pd.Index) -> Indices:
+        places, ids = pd.factorize(examples.tasks)
+        return known.get_indexer(ids).astype(np.int64)[places]
+
+    def describe(self, likelihood: str) -> str:
+        return f"each of {listing(self.labels, 3)} is {likelihood}"
+
+    def predict(
+        self, predictor: Predictor, query: Query, progress: Progress | None
+    ) -> dict[str, Any]:
+        ids, numbers = self.chosen(query.known, query.tasks)
+        values = predictor.each_pair(query.inputs, numbers, summary, progress)
+        columns: dict[str, Any] = {}
+        for place, task in enumerate(ids):
+            columns |= {f"{name}_{task}": values[i, place] for i, name in enumerate(COLUMNS)}
+            columns[f"known_task_{task}"] = numbers[place] >= 0
+        return columns
+
+    def _own_columns(self, table: Table) -> list[str]:
+        return self.labels
+
+    def _cells(self, table: Table) -> Cells:
+        """A later table may have only some of the columns."""
+        table = table.unpacked(self.labels)
+        columns = {task: name for task in self.labels if (name := table.find(task))}
+        if not columns:
+            raise LDRError(
+                f"{table.source} has none of the label columns {listing(self.labels)}. "
+                "Name its own with data.labels."
+            )
+        filled = has_label(table, list(columns.values()))
+        table, filled = table.where(filled.any(0)), filled[:, filled.any(0)]
+        cells = {k: table.text(k)[mask] for k, mask in zip(columns.values(), filled, strict=True)}
+        number, rows = np.nonzero(filled)
+        tasks = pd.Series(list(columns), dtype="string[pyarrow]").take(number)
+        return Cells(table, rows, tasks, pd.concat(cells).to_frame("data.labels"))
+
+    def _spelt(self, task: str) -> str:
+        """A task is named as a column is, in any case and spacing."""
+        return self._spellings.get(name_key(task), task)
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {name_key(task): task for task in self.labels}
+
+
+def _matching(table: Table, patterns: list[str]) -> list[str]:
+    if not len(patterns):
+        raise LDRError("data.labels names no columns.")
+    return table.unpacked(patterns).matching(patterns, "Check data.labels.")

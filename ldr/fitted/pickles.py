@@ -1,0 +1,80 @@
+"""Pickles of a model. They hold the versioned format, so that moving a class breaks none."""
+
+import sys
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from safetensors.torch import load, save
+from torch import nn
+
+from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.columns import Category, Numeric
+from ldr.data.layouts import layout_of
+from ldr.data.schema import Schema
+from ldr.fitted.format import from_plain, to_plain
+from ldr.fitted.negatives import SyntheticNegatives
+from ldr.fitted.state import ModelState
+from ldr.inference.heads import HeadInference
+from ldr.likelihoods.bernoulli import Bernoulli
+from ldr.likelihoods.gaussian import Gaussian
+from ldr.nn.encoders.built_in import ConvNet, WideNet
+from ldr.nn.network import Network
+from ldr.nn.store import HeadStore, packed_sizes
+
+# The first release pickled a model's own objects. These stand in for its classes that have gone.
+_FIRST_RELEASE: dict[str, dict[str, type]] = {
+    "ldr.data.array_input": {"ArrayInput": ArrayInput},
+    "ldr.data.features": {"Numeric": Numeric, "Category": Category},
+    "ldr.data.labels": {"BinaryLabel": Bernoulli, "NumericLabel": Gaussian},
+    "ldr.data.roles": {"Roles": SimpleNamespace},
+    "ldr.fitted.rivals": {"Rivals": SyntheticNegatives},
+    "ldr.fitted.store": {"HeadStore": SimpleNamespace},
+    "ldr.model.architecture": {"Architecture": SimpleNamespace},
+    "ldr.model.backbone": {"Backbone": nn.Module},
+    "ldr.model.built_in": {"ConvNet": ConvNet, "WideNet": WideNet},
+}
+for _name, _classes in _FIRST_RELEASE.items():
+    vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_classes)
+
+
+def to_payload(model: ModelState) -> dict[str, Any]:
+    """The model's files as text and bytes, and the user's module if the LDR is one."""
+    saved, network = to_plain(model), model.network
+    saved["files"] = {name: save(tensors) for name, tensors in saved["files"].items()}
+    return saved | {"backbone": network.encoder.user_module(), "solver": network.inference.solver}
+
+
+def from_payload(kind: type[Any], payload: dict[str, Any], report: Any) -> Any:
+    """The inverse of `to_payload`."""
+    saved = payload | {"files": {name: load(data) for name, data in payload["files"].items()}}
+    return replace(from_plain(kind, saved, payload["backbone"], payload["solver"]), report=report)
+
+
+def from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
+    """Today's fields of a model, from those that the first release pickled."""
+    old = SimpleNamespace(**fields)
+    layout = layout_of(**vars(old.schema.roles))
+    schema = Schema(layout, old.schema.features, old.schema.label, old.schema.decimal)
+    sizes = vars(old.inference.architecture)
+    backbone = sizes["backbone"]
+    network = Network.from_json(
+        sizes | {"backbone": backbone and vars(backbone)},
+        HeadInference(schema.likelihood, old.inference.posterior),
+        old.settings["deviation"],
+        backbone.module if backbone and backbone.kind == "custom" else None,
+    )
+    if backbone:
+        network.encoder.restore(backbone.module.state_dict(), old.weights)
+    heads = HeadStore(
+        packed_sizes(network), old.heads.draws, old.heads.chunk_tasks, old.heads.chunks
+    )
+    kept = {
+        name: fields[name] for name in ("weights", "tasks", "submissions", "settings", "report")
+    }
+    renamed = {
+        "input_norm_quantile": old.reach,
+        "negatives": old.rivals,
+        "laplace_prior": old.memory,
+    }
+    return {"schema": schema, "network": network, "heads": heads, **kept, **renamed}

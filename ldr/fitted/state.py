@@ -1,0 +1,50 @@
+"""What a trained model consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from ldr.data.examples import Examples
+from ldr.data.schema import Schema
+from ldr.fitted.negatives import SyntheticNegatives
+from ldr.likelihoods.base import Weights
+from ldr.nn.laplace_prior import SavedLaplacePrior
+from ldr.nn.network import Network
+from ldr.nn.predictor import Predictor
+from ldr.nn.store import HeadStore
+from ldr.ragged.tasks import Indices
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ModelState:
+    """All that is saved of a model. A task's number is its position in `tasks`."""
+
+    schema: Schema
+    network: Network
+    weights: Weights
+    """In float32, with one entry on the leading axis for each draw."""
+    tasks: pd.DataFrame
+    """By task id: the `rows` it has seen, their `digest`, and their log `evidence`."""
+    heads: HeadStore
+    submissions: Indices
+    """Pairs of a task's number and the digest of one delivery of rows, for updated tasks."""
+    input_norm_quantile: float
+    """The length of an input vector that hardly any training row exceeded."""
+    negatives: SyntheticNegatives | None
+    """For classes only."""
+    settings: dict[str, Any]
+    """The `LDRModule` arguments that it was trained with, apart from its sizes and seed."""
+    laplace_prior: Callable[[], SavedLaplacePrior]
+    """Read only by a run that goes on from this one, and by a forecast."""
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """The model on tensors."""
+        return Predictor(self.network, self.weights, self.heads)
+
+    def example_numbers(self, examples: Examples) -> Indices:
+        """The number of each example's task, or -1 if the model lacks it."""
+        return self.schema.layout.example_numbers(examples, self.tasks.index)

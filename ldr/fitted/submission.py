@@ -1,0 +1,68 @@
+"""The rows that `adapt` is given, and what is to be done with each task's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ldr.data.schema import Schema
+from ldr.data.table import Table
+from ldr.errors import LDRError
+from ldr.fitted.state import ModelState
+from ldr.ragged.tasks import Indices, Tasks
+
+Mask = NDArray[np.bool_]
+
+_TELLING_ROWS = 8  # fewer can recur by chance
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Each array has an entry for each of the table's tasks."""
+
+    ids: pd.Index
+    tasks: Tasks
+    digests: Indices
+    numbers: Indices
+    """In the adapted model, where new tasks go last."""
+    status: NDArray[np.str_]
+    """`new` or `replaced` if its head is solved from the prior; `updated` if from its earlier head;
+    and otherwise `unchanged`."""
+    grown: Mask
+    """Whether it is replaced, and not updated, as its rows begin with all that it had seen."""
+    repeated: Mask
+    """Whether exactly these rows were submitted before."""
+
+    def having(self, *statuses: str) -> Mask:
+        """Marks the tasks with any of these statuses."""
+        return np.isin(self.status, statuses)
+
+
+def read_submission(model: ModelState, table: Table, reading: Schema, mode: str) -> Submission:
+    """The table's labelled training rows. `reading` names the columns as the table does."""
+    examples = reading.layout.examples(table)
+    examples = examples.where(examples.for_training)
+    if not len(examples):
+        raise LDRError(f"{table.source} has no labelled training rows to adapt to.")
+    # A task that the model knows takes the model's spelling of its id.
+    index = model.tasks.index
+    found = reading.layout.example_numbers(examples, index)
+    places, names = pd.factorize(examples.tasks.where(found < 0, index[found]))
+    ids = pd.Index(names, name="task", dtype=index.dtype)
+    tasks = reading.tasks(examples, places.astype(np.int64), len(ids))
+    numbers, digests = index.get_indexer(ids).astype(np.int64), tasks.digests()
+    new = numbers < 0
+    numbers[new] = len(index) + np.arange(np.count_nonzero(new))
+
+    before = model.tasks.reindex(ids, fill_value=0)
+    seen_rows, seen_digests = before["rows"].to_numpy(), before["digest"].to_numpy()
+    deliveries = set(map(tuple, model.submissions[np.isin(model.submissions[:, 0], numbers)]))
+    delivered = np.array([pair in deliveries for pair in zip(numbers, digests, strict=True)])
+    repeated = ~new & (delivered | (digests == seen_digests))
+    # A file that has grown at its end is easily submitted whole.
+    begins_alike = (tasks.first(seen_rows).digests() == seen_digests) & (seen_rows >= _TELLING_ROWS)
+    grown = begins_alike & ~repeated & (mode == "update")
+    cases = {"new": new, "replaced": grown | (mode == "replace"), "unchanged": repeated}
+    status = np.select(list(cases.values()), list(cases), default="updated")
+    return Submission(ids, tasks, digests, numbers, status, grown, repeated)

@@ -1,1 +1,0 @@
-"""The probabilistic model: networks, likelihoods and priors. Depends on torch alone."""

@@ -1,0 +1,47 @@
+"""A batch's evidence as a function of the position, and its gradient."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ldr.inference.arithmetic import tf32
+from ldr.inference.kernels import cpu
+from ldr.nn.prior import ModelPrior
+from ldr.ragged.batch import Batch
+
+
+class Diagnostics(NamedTuple):
+    """What a batch says of each chain."""
+
+    evidence: Float[Tensor, " c"]
+    """The sum of the tasks' log evidences, each times its weight. NaN if a head failed."""
+    residual: Float[Tensor, " c"]
+    """The mean over the heads of the nats that their solver left."""
+    failures: Float[Tensor, " c"]
+    """Cholesky factorisations that failed."""
+
+
+def evidence_gradient(
+    prior: ModelPrior, position: Float[Tensor, "c p"], batch: Batch
+) -> tuple[Float[Tensor, "c p"], Diagnostics]:
+    """By the fused kernels where they apply, and otherwise by autograd around the head solver."""
+    network, inference = prior.network, prior.network.inference
+    if network.fuses(batch):
+        method = inference.posterior, inference.likelihood, inference.steps
+        gradient, *diagnostics = cpu.fused.gradient(prior, position, batch, *method)
+        return gradient, Diagnostics(*diagnostics)
+    # A user's module may read torch's older precision switches, which raise while ours is set.
+    with torch.enable_grad(), nullcontext() if network.encoder.custom else tf32():
+        leaf = position.detach().requires_grad_()
+        evidence, solution = network.evidence(prior.weights(leaf), batch)
+        total = (evidence * batch.weight).sum(-1)
+        (gradient,) = torch.autograd.grad(total.sum(), leaf)
+    failures = solution.info.view_as(evidence).count_nonzero(-1)
+    return gradient, Diagnostics(
+        evidence=torch.where(failures == 0, total.detach().to(position.dtype), torch.nan),
+        residual=solution.residual.view_as(evidence).sum(-1) / batch.weight.count_nonzero(),
+        failures=failures.float(),
+    )

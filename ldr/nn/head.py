@@ -1,0 +1,215 @@
+"""The Bayesian head as a plain layer, for any features and any training loop."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ldr.errors import LDRError, check_at_least
+from ldr.inference.arithmetic import full_precision
+from ldr.inference.heads import Design, HeadInference
+from ldr.likelihoods import likelihood_class
+from ldr.likelihoods.base import Likelihood, Weights
+from ldr.likelihoods.predictive import Predictive
+from ldr.nn.blocks import Blocks
+from ldr.nn.head_prior import HeadPrior
+from ldr.nn.sharing import with_one
+from ldr.ragged.buckets import sweep
+from ldr.settings import ModelSettings
+
+
+class Posterior(NamedTuple):
+    """A Gaussian over each task's weights, of which the last is the intercept. All in float64."""
+
+    task: Tensor
+    """[tasks]: their ids, in increasing order."""
+    mean: Tensor
+    """[tasks, in_features + 1]"""
+    root: Tensor
+    """[tasks, in_features + 1, in_features + 1]: a square root of the covariance."""
+    evidence: Tensor
+    """[tasks]: the log evidence, or the ELBO, of each task's labels."""
+
+    @property
+    def covariance(self) -> Tensor:
+        """[tasks, in_features + 1, in_features + 1]"""
+        return self.root @ self.root.mT
+
+
+class BayesianHead(nn.Module):
+    """A linear layer for each of any number of tasks, whose weights are integrated out.
+
+    Task i has the logit theta_i . [features, 1], with theta_i ~ N(mu, Sigma). The module's
+    parameters are mu, Sigma and any noise level, so it holds nothing by the task. Train it and the
+    network below it on `loss`; then `condition` on any tasks' labelled rows, and `predict`.
+
+    Rows come flat and in any order: `features` is [rows, in_features], and `task` and `labels` are
+    [rows]. Task ids are any integers. A row whose label is NaN is left out.
+
+    Args:
+        in_features: The features of a row.
+        likelihood: Its name, or an instance such as `Gaussian(centre=50, scale=10)`.
+        covariance: Of the prior, `diagonal` or `full`.
+        posterior: Over each task's weights, `variational`, `laplace` or `map`.
+        solver_steps: Newton or natural-gradient steps in `loss`. `condition` converges.
+        solver: `auto` for the compiled kernels, or `torch` for the slower reference.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        likelihood: str | Likelihood = "bernoulli",
+        *,
+        covariance: str = ModelSettings.covariance,
+        posterior: str = ModelSettings.posterior,
+        solver_steps: int = ModelSettings.solver_steps,
+        solver: str = ModelSettings.solver,
+    ) -> None:
+        super().__init__()
+        check_at_least("in_features", in_features, 0)
+        if not isinstance(likelihood, Likelihood):
+            likelihood = likelihood_class(likelihood)()
+        self.in_features = in_features
+        self.inference = HeadInference(likelihood, posterior, solver_steps, solver)
+        self._prior = HeadPrior(likelihood, in_features, covariance=covariance)
+        self._blocks = Blocks(self._prior.blocks)
+        # Standard normal coordinates of the hyper-prior, so weight decay pulls toward its median.
+        self.coordinates = nn.ParameterDict(
+            (name.removeprefix("head."), torch.zeros(block.shape))
+            for name, block in self._prior.blocks.items()
+        )
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, {self.inference}"
+
+    def forward(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
+        """The `loss`. Wrappers such as DistributedDataParallel see only this call."""
+        if torch.compiler.is_compiling():  # the solver is compiled already, and cannot be traced
+            return torch.compiler.disable(self._loss)(features, task, labels)
+        return self._loss(features, task, labels)
+
+    def loss(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
+        """The negative log evidence of the labels (or the negative ELBO), in nats a row.
+
+        The rows of a task inform one another only within one call, so pass several together.
+        """
+        return self(features, task, labels)
+
+    @torch.no_grad()
+    def condition(self, features: Tensor, task: Tensor, labels: Tensor) -> Posterior:
+        """The posterior of each task that has labels here, under the prior as it now is."""
+        features, task, labels = self._labelled(features, task, labels)
+        weights, ids = self._weights(torch.float64), task.unique()
+        posterior, factor = self._prior_of(ids, weights), weights["head.factor"]
+        for numbers, index, mask in _padded(task):
+            design = Design.of(with_one(features[index])[None], weights)
+            heads, evidence, _ = self.inference.fit(weights, design, labels[index], mask.double())
+            # theta = mu + L u, and u has the precision factor factor'.
+            root = torch.linalg.solve_triangular(heads.factor[0], factor.mT, upper=False).mT
+            posterior.mean[numbers] += heads.mean[0] @ factor[0].T
+            posterior.root[numbers], posterior.evidence[numbers] = root, evidence[0]
+        if (failed := ids[~posterior.evidence.isfinite()]).numel():
+            raise LDRError(
+                f"The head of task {int(failed[0])} cannot be solved. "
+                "Check that its features, and this module's parameters, are finite."
+            )
+        return posterior
+
+    @torch.no_grad()
+    def predict(self, posterior: Posterior, features: Tensor, task: Tensor) -> Predictive:
+        """Each row's predictive distribution. A task that the posterior lacks gets the prior."""
+        self._check(features, task=task)
+        if posterior.mean.shape[1] != self.in_features + 1:
+            raise LDRError("This posterior is of a head with another number of features.")
+        weights, task = self._weights(torch.float64), task.to(features.device, torch.long)
+        known = Posterior(*(part.to(features.device) for part in posterior))
+        heads = self._prior_of(task.unique(), weights)
+        seen = torch.isin(heads.task, known.task)
+        places = torch.searchsorted(known.task, heads.task[seen])
+        heads.mean[seen], heads.root[seen] = known.mean[places], known.root[places]
+
+        mean, variance = heads.mean.new_empty(2, 1, len(task))
+        for numbers, index, mask in _padded(task):
+            rows = with_one(features[index].double())
+            mean[0, index[mask]] = (rows @ heads.mean[numbers].unsqueeze(-1))[mask].squeeze(-1)
+            variance[0, index[mask]] = (rows @ heads.root[numbers]).square().sum(-1)[mask]
+        return replace(self.inference.predictive(weights, mean, variance), dtype=self._dtype)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """Half precision cannot factorise a Gram matrix."""
+        return torch.promote_types(self.coordinates["mean"].dtype, torch.float32)
+
+    def _loss(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
+        features, task, labels = self._labelled(features, task, labels)
+        weights = self._weights(self._dtype)
+        # Even with no rows everything gets a gradient, for which other processes may be waiting.
+        total = sum(0 * x.sum() for x in weights.values()) + features[:0].sum()
+        for _, index, mask in _padded(task):
+            design = Design.of(with_one(features[index])[None], weights)
+            given = labels[index].to(self._dtype), mask.to(self._dtype)
+            evidence, solution = self.inference.evidence(weights, design, *given)
+            total = total + torch.where(solution.info == 0, evidence, torch.nan).sum()
+        return (-total / max(len(task), 1)).to(self._dtype)
+
+    def _weights(self, dtype: torch.dtype) -> Weights:
+        position = torch.cat([block.flatten() for block in self.coordinates.values()])
+        with full_precision(position.device):
+            weights = self._prior(self._blocks.values(position[None]), chains=1)
+        return {name: weight.to(dtype) for name, weight in weights.items()}
+
+    def _prior_of(self, ids: Tensor, weights: Weights) -> Posterior:
+        """The posterior of tasks that have no rows."""
+        mean, factor = weights["head.mean"], weights["head.factor"]
+        count = len(ids)
+        return Posterior(
+            ids, mean.repeat(count, 1), factor.repeat(count, 1, 1), mean.new_zeros(count)
+        )
+
+    def _labelled(self, features: Tensor, task: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """The rows that have labels, on the features' device, with those labels encoded."""
+        self._check(features, task=task, labels=labels)
+        likelihood, device = self.inference.likelihood, features.device
+        task, labels = task.to(device, torch.long), labels.detach().to(device, torch.float64)
+        present = ~labels.isnan()
+        if (bad := (present & ~likelihood.supports(labels)).nonzero()).numel():
+            row = int(bad[0])
+            raise LDRError(
+                f"labels[{row}] is {labels[row]:g}, but with likelihood={likelihood.name!r} a "
+                f"label is {likelihood.support}."
+            )
+        return features[present], task[present], likelihood.standardise(labels[present])
+
+    def _check(self, features: Tensor, **by_row: Tensor) -> None:
+        for name, given in {"features": features, **by_row}.items():
+            if not isinstance(given, Tensor):
+                raise LDRError(f"{name} must be a tensor; got {type(given).__name__}.")
+        if features.ndim != 2 or features.shape[1] != self.in_features:
+            raise LDRError(
+                f"features must have the shape [rows, {self.in_features}]; got {[*features.shape]}."
+            )
+        for name, given in by_row.items():
+            if given.shape != features.shape[:1]:
+                raise LDRError(
+                    f"{name} must have the shape [{len(features)}], with an entry for each row of "
+                    f"features; got {[*given.shape]}."
+                )
+        if by_row["task"].is_floating_point():
+            raise LDRError(f"task must hold integer ids; got {by_row['task'].dtype}.")
+
+
+def _padded(task: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Groups of tasks of similar length: their places among the sorted ids, an index, and a mask.
+
+    The index [tasks, m] gives each task's rows. Padding repeats a task's first row.
+    """
+    ids, order = task.sort(stable=True)
+    counts = ids.unique_consecutive(return_counts=True)[1]
+    starts, lengths = counts.cumsum(0) - counts, counts.cpu().numpy()
+    for group in sweep(lengths, slots=2 * len(task)):
+        numbers = torch.from_numpy(group).to(task.device)
+        within = torch.arange(int(lengths[group].max()), device=task.device)
+        mask = within < counts[numbers, None]
+        yield numbers, order[starts[numbers, None] + within * mask], mask

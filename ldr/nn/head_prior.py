@@ -1,0 +1,92 @@
+"""The prior over heads, theta ~ N(mu, Sigma), and over the likelihood's parameters."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ldr.likelihoods.base import Likelihood, Weights
+from ldr.nn.blocks import Block, register
+from ldr.settings import check_values
+
+# How far heads differ, as the s.d. of a logit: on the features, the direct inputs, the intercept.
+_GROUP_MEDIANS = (1.0, 0.5, 1.0)
+
+
+class HeadPrior(nn.Module):
+    """Maps the values of its `blocks` to `head.mean`, `head.factor` and the likelihood's weights.
+
+    A head's weights form three groups: on the features, on the direct inputs, and the intercept.
+    Each group adds about one to a logit's variance.
+
+    Args:
+        columns: The table column behind each direct input.
+        intercept: The centre of the prior on the heads' mean intercept.
+    """
+
+    groups: Tensor
+    """The group of each weight in a head."""
+    _unit: Tensor
+    _typical_head: Tensor
+    _identity: Tensor
+    _below_diagonal: Tensor
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        features: int,
+        columns: tuple[int, ...] = (),
+        covariance: str = "diagonal",
+        intercept: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_values(covariance=covariance)
+        self.intercept, self._priors = intercept, likelihood.parameters
+        groups = torch.tensor([0] * features + [1] * len(columns) + [2])
+        unit, size = torch.tensor([features, len(set(columns)), 1])[groups].rsqrt(), len(groups)
+        rows, others = torch.tril_indices(size, size, -1)
+        register(self, groups=groups, _unit=unit, _typical_head=intercept * (groups == 2).float())
+        register(self, _identity=torch.eye(size), _below_diagonal=rows * size + others)
+        self.blocks = self._head_blocks(covariance) | {
+            name: Block((), prior.spread, math.log(prior.median))
+            for name, prior in self._priors.items()
+        }
+
+    def forward(self, values: Weights, chains: int) -> Weights:
+        shared = {name: values[name].exp() + prior.floor for name, prior in self._priors.items()}
+        return self._head(values, self._identity.expand(chains, -1, -1)) | shared
+
+    def _head_blocks(self, covariance: str) -> dict[str, Block]:
+        """Every scale here is a logarithm."""
+        size, medians = len(self._unit), torch.tensor(_GROUP_MEDIANS)
+        blocks = {
+            "head.mean": Block((size,), 0.4 * self._unit),
+            "head.mean_scales": Block((3,), 1.0, optimisable=False),
+            "head.scales": Block((size,), 0.7, self._unit.log()),
+            "head.group_scales": Block((3,), 1.5, medians.log(), optimisable=False),
+        }
+        if covariance == "full":
+            blocks["head.coupling"] = Block((size * (size - 1) // 2,), size**-0.5)
+            blocks["head.coupling_scale"] = Block((1,), 1.0, optimisable=False)
+        return blocks
+
+    def _head(self, z: Weights, rows: Tensor) -> Weights:
+        """Sigma's factor is each weight's standard deviation times a row of unit length."""
+        if "head.coupling" in z:
+            coupling = z["head.coupling"] * z["head.coupling_scale"].exp()
+            rows = rows.flatten(1).index_copy(1, self._below_diagonal, coupling).view_as(rows)
+            rows = rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self.groups)).exp()
+        spread = z["head.mean_scales"].exp().index_select(1, self.groups)
+        mean = torch.addcmul(self._typical_head, z["head.mean"], spread)
+        return {"head.mean": mean, "head.factor": scale.unsqueeze(-1) * rows}
+
+
+class FixedHeadPrior(HeadPrior):
+    """For tasks that learn alone: only the likelihood's parameters are learned."""
+
+    def _head_blocks(self, covariance: str) -> dict[str, Block]:
+        return {}
+
+    def _head(self, z: Weights, rows: Tensor) -> Weights:
+        return {"head.mean": torch.zeros_like(rows[:, 0]), "head.factor": rows * self._unit}

@@ -1,0 +1,157 @@
+"""An encoder under Bayesian heads: from shared weights and a batch to evidence and predictions."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from ldr.inference.arithmetic import full_precision
+from ldr.inference.gaussians import Heads
+from ldr.inference.heads import Design, Fit, HeadInference
+from ldr.inference.kernels import cpu
+from ldr.inference.regression import Solution
+from ldr.likelihoods.base import Likelihood, Weights
+from ldr.likelihoods.predictive import Predictive
+from ldr.nn.encoders import Encoder, encoder_from_json
+from ldr.nn.sharing import Sharing, sharing_named, with_inputs
+from ldr.ragged.batch import Batch
+
+_LARGEST_FUSED_HEAD, _MOST_FUSED_OVERLAP = 128, 3
+_CHEAP_NETWORK = 4096  # weights, which cost the kernels less than a row of a head costs torch
+
+
+@dataclass(frozen=True)
+class Network:
+    """Heads on [phi(x), the first `direct` inputs, 1], where phi is the encoder."""
+
+    encoder: Encoder
+    direct: int
+    inference: HeadInference
+    sharing: Sharing = field(default_factory=Sharing)
+
+    def __post_init__(self) -> None:
+        self.sharing.check(self.encoder)
+
+    def to_json(self) -> dict[str, Any]:
+        """The `architecture` of a saved model."""
+        sizes = {"inputs": self.inputs, "hidden": self.hidden, "features": self.features}
+        names = {"likelihood": self.likelihood.name, "sharing": self.sharing.name}
+        return {**sizes, "direct": self.direct, **names, "backbone": self.encoder.to_json()}
+
+    @classmethod
+    def from_json(
+        cls,
+        saved: dict[str, Any],
+        inference: HeadInference,
+        deviation: float | None,
+        module: nn.Module | None,
+    ) -> "Network":
+        """The inverse of `to_json`, given the user's `module` if the LDR was one."""
+        sharing = sharing_named(saved["sharing"], deviation)
+        return cls(encoder_from_json(saved, module), saved["direct"], inference, sharing)
+
+    def inferring(self, **changes: Any) -> "Network":
+        """With these fields of its `inference` changed."""
+        return replace(self, inference=replace(self.inference, **changes))
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """Of the labels."""
+        return self.inference.likelihood
+
+    @property
+    def inputs(self) -> int:
+        """The encoder's."""
+        return self.encoder.inputs
+
+    @property
+    def hidden(self) -> int:
+        """The encoder's units."""
+        return self.encoder.hidden
+
+    @property
+    def features(self) -> int:
+        """The encoder's outputs."""
+        return self.encoder.features
+
+    @property
+    def head_size(self) -> int:
+        """Weights in a head: Baxter's a."""
+        return self.features + self.direct + 1
+
+    @property
+    def latent_size(self) -> int:
+        """The dimension of a task's posterior: its head and its deviation from the LDR."""
+        return self.head_size + self.sharing.deviation_size(self.encoder)
+
+    @property
+    def fusible(self) -> bool:
+        """Whether the CPU kernels can run the encoder as well as the heads."""
+        usual = self.encoder.compiled and self.sharing.identical and cpu.can_fuse(self.likelihood)
+        return usual and self.inference.compiles and self.head_size <= _LARGEST_FUSED_HEAD
+
+    def fuses(self, batch: Batch) -> bool:
+        """Whether they do on this batch. They run the encoder for each task that shares a row."""
+        if not (self.fusible and batch.inputs.is_cpu) or torch.is_autocast_enabled("cpu"):
+            return False
+        if (self.inputs + self.features) * self.hidden <= _CHEAP_NETWORK:
+            return True
+        return int(batch.mask.count_nonzero()) <= _MOST_FUSED_OVERLAP * len(batch.inputs)
+
+    def row_features(
+        self, weights: Weights, inputs: Float[Tensor, "rows d"]
+    ) -> Float[Tensor, "c rows n"]:
+        """[phi(x), the direct inputs] under the shared LDR."""
+        return with_inputs(self.encoder(weights, inputs), inputs, self.direct)
+
+    def design(
+        self, weights: Weights, batch: Batch, earlier: Heads | None = None, training: bool = False
+    ) -> Design:
+        """The batch's logits, as linear in each task's posterior. `earlier` heads fix its basis."""
+        encoder, sharing = self.encoder, self.sharing
+        rigid = Design.of(
+            sharing.head_inputs(encoder, self.direct, weights, batch, training), weights
+        )
+        with full_precision(batch.mask.device):
+            if earlier:
+                at = earlier.linearisation
+            else:
+                at = sharing.linearisation(encoder, self.inference, weights, batch, rigid)
+            return sharing.with_deviation(encoder, weights, batch, rigid, at)
+
+    def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
+        """Each task's log evidence or ELBO in training, differentiable in the weights."""
+        design = self.design(weights, batch, training=True)
+        return self.inference.evidence(weights, design, batch.labels, batch.mask)
+
+    @torch.no_grad()
+    def fit(self, weights: Weights, batch: Batch, prior: Heads | None = None) -> Fit:
+        """`HeadInference.fit` on a batch in float64, under weights from `Encoder.in_double`."""
+        if not self.fuses(batch):
+            design = self.design(weights, batch, prior)
+            return self.inference.fit(weights, design, batch.labels, batch.mask, prior)
+        method = self.inference.posterior, self.likelihood
+        packed, *results = cpu.fused.fit(weights, batch, prior.packed if prior else None, *method)
+        heads = Heads(packed, packed[..., :0])
+        return Fit(prior.updated(heads) if prior else heads, *results)
+
+    @torch.no_grad()
+    def predict(
+        self, weights: Weights, batch: Batch, heads: Heads, arranged: Any = None
+    ) -> Predictive:
+        """Of each row that is not padding, task after task.
+
+        Args:
+            arranged: What `cpu.fused.arrange` makes of the weights, if that is at hand.
+        """
+        if self.fuses(batch):
+            arranged = arranged or cpu.fused.arrange(weights, self.inputs)
+            mean, variance = cpu.fused.logits(arranged, batch, heads.packed).unbind(-1)
+        else:
+            mean, variance = heads.logits(*self.design(weights, batch, heads)[:2])
+        mean, variance = mean.flatten(1), variance.flatten(1)
+        if not (real := batch.mask.flatten().bool()).all():
+            mean, variance = mean[:, real], variance[:, real]
+        return self.inference.predictive(weights, mean, variance)

@@ -1,0 +1,127 @@
+"""A trained model on tensors. It works in float64, so no answer depends on the rows beside it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from ldr.inference.gaussians import Heads
+from ldr.inference.kernels import cpu
+from ldr.likelihoods.base import Weights
+from ldr.likelihoods.predictive import Predictive
+from ldr.nn.network import Network
+from ldr.nn.store import HeadStore
+from ldr.progress import Progress
+from ldr.ragged.batch import Batch
+from ldr.ragged.buckets import sweep
+from ldr.ragged.tasks import Indices, Tasks
+
+Statistic = Callable[[Predictive, Tensor], list[Tensor]]
+"""Some numbers for each of a batch's rows, from their predictive and their places in the whole."""
+
+_BATCH_CELLS, _FUSED_CELLS = 1 << 15, 1 << 17  # a cell is a row under one draw
+_LONGEST_RUN = 512
+_HEAD_NUMBERS = 1 << 24
+_FEWEST_COMPILED_CELLS = 1 << 14
+
+
+class Predictor(nn.Module):
+    """Draws of the shared weights, made ready once, and every task's head under each.
+
+    A task is its number in the store of heads. The number -1 is answered by the prior.
+    """
+
+    def __init__(self, network: Network, weights: Weights, heads: HeadStore) -> None:
+        super().__init__()
+        self.network, self.heads = network, heads
+        self.weights = network.encoder.in_double(weights)
+
+    def forward(self, inputs: Float[Tensor, "rows d"], task: Int[Tensor, " rows"]) -> Predictive:
+        """The predictive distribution of each row of encoded inputs, under its task's head."""
+
+        def logits(predictive: Predictive, _: Tensor) -> list[Tensor]:
+            return [*predictive.logits.mean, *predictive.logits.variance]
+
+        moments = torch.from_numpy(self.each_row(inputs.detach(), task.numpy(), logits))
+        return self.network_for(len(inputs)).inference.predictive(self.weights, *moments.chunk(2))
+
+    def network_for(self, answers: int) -> Network:
+        """torch gives a few answers sooner than the compiled kernels can be loaded."""
+        few = answers * self.heads.draws < _FEWEST_COMPILED_CELLS
+        return self.network.inferring(solver="torch") if few else self.network
+
+    def each_row(
+        self, inputs: Tensor, task: Indices, statistic: Statistic, progress: Progress | None = None
+    ) -> np.ndarray:
+        """[statistics, rows], a batch at a time."""
+        count = int(task.max(initial=-1)) + 2
+        unlabelled = torch.from_numpy(np.zeros(len(inputs)))  # which takes no memory
+        tasks = Tasks.group(inputs, unlabelled, task + 1, count)
+        return self.each_example(tasks, np.arange(count) - 1, statistic, progress)
+
+    def each_example(
+        self, tasks: Tasks, owners: Indices, statistic: Statistic, progress: Progress | None = None
+    ) -> np.ndarray:
+        """[statistics, examples], where task i is answered by the head `owners[i]`."""
+        results, network = (
+            self._blank(statistic, len(tasks.labels)),
+            self.network_for(len(tasks.order)),
+        )
+        # Rows are independent given their head, so a long task can be cut anywhere.
+        cuts = np.union1d(tasks.offsets, np.arange(0, len(tasks.order), _LONGEST_RUN))
+        runs, owners = replace(tasks, offsets=cuts), owners[tasks.owners[cuts[:-1]]]
+        slots, done = (_FUSED_CELLS if network.fusible else _BATCH_CELLS) // self.heads.draws, 0
+        for group in sweep(runs.lengths, slots, network.latent_size // 4):
+            batch, examples = runs.batch(group)
+            batch = batch._replace(tasks=torch.from_numpy(owners[group])).to("cpu", torch.float64)
+            predictive = self._predict(network, batch, self.heads.select(owners[group]))
+            results[:, examples] = torch.stack(statistic(predictive, examples))
+            done += len(examples)
+            if progress:
+                progress(done, len(tasks.order))
+        return results.numpy()
+
+    def each_pair(
+        self,
+        inputs: Tensor,
+        owners: Indices,
+        statistic: Statistic,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """[statistics, heads, rows]: these heads on every row, whose features they share."""
+        results, draws = self._blank(statistic, len(owners), len(inputs)), self.heads.draws
+        network = self.network_for(len(owners) * len(inputs))
+        for some in slices(len(owners), _HEAD_NUMBERS // (draws * network.latent_size**2)):
+            heads, tasks = self.heads.select(owners[some]), torch.from_numpy(owners[some])
+            for rows in slices(len(inputs), max(_BATCH_CELLS // (draws * len(tasks)), 8)):
+                index = torch.arange(rows.stop - rows.start).expand(len(tasks), -1)
+                batch = Batch.unlabelled(inputs[rows].double(), index, tasks)
+                values = statistic(self._predict(network, batch, heads), rows.start + index.ravel())
+                results[:, some, rows] = torch.stack(values).view(-1, *index.shape)
+                if progress:
+                    progress(some.start * len(inputs) + len(tasks) * rows.stop, results[0].numel())
+        return results.numpy()
+
+    def _predict(self, network: Network, batch: Batch, heads: Heads) -> Predictive:
+        return network.predict(self.weights, batch, heads, network.fusible and self._arranged)
+
+    @cached_property
+    def _arranged(self) -> Any:
+        return cpu.fused.arrange(self.weights, self.network.inputs)
+
+    def _blank(self, statistic: Statistic, *shape: int) -> Tensor:
+        """Room for the results. Trying the statistic on no rows shows how many it has."""
+        none = torch.zeros(self.heads.draws, 0, dtype=torch.float64)
+        predictive = self.network_for(0).inference.predictive(self.weights, none, none)
+        return none.new_zeros(len(statistic(predictive, none[0].long())), *shape)
+
+
+def slices(length: int, step: int) -> Iterator[slice]:
+    """Consecutive ones of at most `step`, or of one if that is less."""
+    step = max(step, 1)
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))

@@ -1,0 +1,60 @@
+"""The prior over all the weights that tasks share."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ldr.likelihoods.base import Weights
+from ldr.nn.blocks import Blocks, register
+from ldr.nn.network import Network
+
+
+class ModelPrior(Blocks):
+    """The blocks of the encoder, the heads and the sharing, and the map from those to weights.
+
+    Args:
+        columns: The table column behind each input. A column's inputs share one relevance.
+        hyperprior: `flat` drops the prior on the blocks of the `HeadPrior`.
+        intercept: The centre of the prior on the heads' mean intercept.
+    """
+
+    precision: Float[Tensor, " p"]
+    """The log prior of a position is -sum(precision * position^2) / 2."""
+    optimisable: Float[Tensor, " p"]
+    columns: Tensor
+
+    def __init__(
+        self,
+        network: Network,
+        columns: tuple[int, ...],
+        tasks: int,
+        covariance: str = "diagonal",
+        hyperprior: str = "weak",
+        intercept: float = 0.0,
+    ) -> None:
+        encoder, sharing, direct = network.encoder, network.sharing, columns[: network.direct]
+        head = sharing.head_prior(
+            network.likelihood, encoder.features, direct, covariance, intercept
+        )
+        blocks = encoder.blocks(len(set(columns)), sharing.copies(tasks))
+        super().__init__(blocks | head.blocks | sharing.blocks())
+        self.network, self.head = network, head
+        flat = head.blocks if hyperprior == "flat" else {}
+        register(
+            self,
+            precision=self.table(lambda name, _: name not in flat),
+            optimisable=self.table(lambda _, block: block.optimisable),
+            columns=torch.tensor(columns, dtype=torch.long),
+        )
+
+    def initial_position(self, chains: int, generator: torch.Generator) -> Float[Tensor, "c p"]:
+        """On the CPU."""
+        spread = self.table(lambda _, block: block.initial_spread)
+        return spread * torch.randn(chains, self.size, generator=generator)
+
+    def weights(self, position: Float[Tensor, "c p"]) -> Weights:
+        """The weights that these positions stand for."""
+        values, centres = self.values(position), self.split(self.centre.unsqueeze(0))
+        weights = self.network.encoder.weights(values, centres, self.columns)
+        weights |= self.head(values, len(position))
+        return weights | self.network.sharing.weights(values, position)

@@ -1,0 +1,72 @@
+"""Every task's head under every draw, packed, in chunks that are read only when needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldr.inference.gaussians import Heads
+from ldr.nn.network import Network
+from ldr.ragged.tasks import Indices
+
+_CHUNK_BYTES = 1 << 24
+
+
+def packed_sizes(network: Network) -> list[int]:
+    """A head's numbers: its mean, the lower triangle of its factor, and its linearisation point."""
+    size = network.latent_size
+    return [size, size * (size + 1) // 2, network.head_size if size > network.head_size else 0]
+
+
+def pack(heads: Heads) -> Tensor:
+    """To float32 [tasks, draws, numbers], so that a task's heads are contiguous."""
+    packed = torch.cat(heads, dim=-1) if heads.linearisation.numel() else heads.packed
+    return packed.transpose(0, 1).float()
+
+
+@dataclass(frozen=True, repr=False)
+class HeadStore:
+    """Each of the `chunks` returns the packed heads of `chunk_tasks` tasks."""
+
+    sizes: list[int]
+    """The `packed_sizes`."""
+    draws: int
+    chunk_tasks: int
+    chunks: Sequence[Callable[[], Tensor]]
+
+    @classmethod
+    def holding(cls, network: Network, packed: Tensor) -> "HeadStore":
+        """A store of heads that are in memory."""
+        chunk_tasks = max(1, _CHUNK_BYTES // packed[0].nbytes)
+        chunks = [chunk.detach for chunk in packed.split(chunk_tasks)]
+        return cls(packed_sizes(network), packed.shape[1], chunk_tasks, chunks)
+
+    def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
+        """A store with these heads set or appended. It shares the chunks that they do not touch."""
+        chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
+        for number in np.unique(chunk):
+            here = chunk == number
+            old = chunks[number]() if number < len(chunks) else packed[:0]
+            new = torch.cat([old, packed[: max(within[here].max() + 1 - len(old), 0)]])
+            new[within[here]] = packed[here]
+            chunks[number : number + 1] = [new.detach]
+        return replace(self, chunks=chunks)
+
+    def select(self, tasks: Indices) -> Heads:
+        """These tasks' heads. The number -1 gets the prior."""
+        size, triangle, point = self.sizes
+        packed = np.empty((len(tasks), self.draws, sum(self.sizes)), np.float32)
+        prior = np.r_[np.zeros(size), np.eye(size)[np.tril_indices(size)], np.zeros(point)]
+        chunk, within = np.divmod(tasks, self.chunk_tasks)
+        # Neighbours are mostly in one chunk, and are then copied straight into place.
+        for start, end in pairwise([*np.flatnonzero(np.diff(chunk, prepend=-2)), len(tasks)]):
+            if chunk[start] < 0:
+                packed[start:end] = prior
+            else:
+                stored = self.chunks[chunk[start]]().numpy()
+                stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
+        heads, points = torch.from_numpy(packed).transpose(0, 1).split([size + triangle, point], -1)
+        return Heads(heads, points.double())

@@ -1,0 +1,1 @@
+"""Tasks of unequal length, kept without padding and cut into padded batches. Tensors only."""

@@ -1,0 +1,217 @@
+"""Each setting of training, declared once with its type, default, allowed values and meaning.
+
+The command line's config groups and the estimators inherit from these classes, and `LDRModule` and
+`TaskDataModule` take their signatures from them. Nothing heavy is imported here.
+"""
+
+import inspect
+from collections.abc import Callable
+from copy import copy
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from typing import Any, Concatenate, ParamSpec
+
+from ldr.errors import LDRError, check_at_least, check_choice, check_seed
+from ldr.likelihoods import LIKELIHOODS
+
+P = ParamSpec("P")
+
+
+def setting(default: Any, about: str, **rules: Any) -> Any:
+    """A field of a class of settings. Its `rules` may be:
+
+    Args:
+        choices: The values that it may take.
+        least: Its smallest value.
+        saved: Whether a model records it, for a later run to inherit.
+        verbatim: Whether it holds paths or column names, which bypass Hydra's override grammar.
+    """
+    return field(default=default, metadata={"about": about, **rules})
+
+
+def declared(settings: type, name: str) -> Any:
+    """A setting of another class, for a class that has it too."""
+    return copy(next(entry for entry in fields(settings) if entry.name == name))
+
+
+def verbatim(default: Any, about: str) -> Any:
+    """A setting that holds paths or column names."""
+    return setting(default, about, verbatim=True)
+
+
+def _choice(about: str, *choices: str, **rules: Any) -> Any:
+    """The first is the default."""
+    return setting(choices[0], f"{about}: {', '.join(choices)}", choices=choices, **rules)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class NetworkSettings:
+    """The LDR and the prior over heads."""
+
+    backbone: Any = setting(None, "the LDR: tanh, conv (the default for images), mlp or a module")
+    hidden: int | None = setting(None, "the LDR's hidden units; by default from the data", least=1)
+    features: int | None = setting(None, "the LDR's outputs; 0 is a linear mixed model", least=0)
+    direct_inputs: int = setting(48, "the most inputs that the heads also see", least=0)
+    covariance: str = _choice("of the prior over heads", "diagonal", "full", saved=True)
+    hyperprior: str = _choice("flat gives maximum likelihood", "weak", "flat", saved=True)
+    megabytes: float = setting(250.0, "the model's budget, which limits draws", least=0, saved=True)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PosteriorSettings:
+    """The solver of the heads."""
+
+    solver_steps: int = setting(3, "solver steps on the heads in each step", least=1, saved=True)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PointSettings:
+    """The optimiser of the shared weights."""
+
+    learning_rate: float = setting(0.05, "Adam's step, in prior s.d.", least=0, saved=True)
+    chains: int | None = setting(
+        None, "chains or restarts to average; by default from the data", least=1, saved=True
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SamplerSettings(PointSettings):
+    """Their sampler, which begins with that optimiser."""
+
+    draws: int = setting(24, "draws of the shared weights to keep", least=1, saved=True)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SoftSettings:
+    """Soft sharing."""
+
+    deviation: float | None = setting(
+        None, "sigma_Pi under soft sharing; by default it is learned", least=0, saved=True
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ModelSettings(SoftSettings, SamplerSettings, PosteriorSettings, NetworkSettings):
+    """The model and its inference."""
+
+    posterior: str = _choice("over each head", "variational", "laplace", "map", saved=True)
+    hyperposterior: str = _choice("over the shared weights", "sampled", "point", saved=True)
+    sharing: str = _choice("of the LDR between tasks", "hard", "soft", "none", saved=True)
+    solver: str = _choice("the compiled kernels, or the slower reference", "auto", "torch")
+    cuda_graphs: bool = setting(True, "replay the step as CUDA graphs, where that works")
+
+
+@dataclass(kw_only=True)
+class ModuleSettings(ModelSettings):
+    """The arguments of `LDRModule`."""
+
+    seed: int = setting(0, "fixes every random number")
+
+    def __post_init__(self) -> None:
+        check(self)
+        check_seed(self.seed)
+        if self.deviation is not None and self.sharing != "soft":
+            raise LDRError("deviation applies to sharing=soft only.")
+        if self.hyperprior == "flat" and self.hyperposterior == "sampled":
+            raise LDRError(
+                "A flat hyperprior leaves no proper posterior to sample. Use hyperposterior=point."
+            )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TrainerSettings:
+    """What the command line and the estimators tell the Trainer that they make."""
+
+    max_steps: int | None = setting(None, "training steps; by default from the data", least=1)
+    accelerator: str = setting("auto", "cpu, cuda, or auto for CUDA when present")
+
+
+@dataclass(kw_only=True)
+class BatchSettings:
+    """Which tasks are trained on, and how they are batched."""
+
+    batch_rows: int | None = setting(None, "rows in a batch; by default from the data", least=1)
+    task_rows: int | None = setting(
+        None, "the most rows of one task in a step: 4096, or 4 of a class", least=1
+    )
+    holdout_tasks: Any = verbatim(None, "tasks to keep out of training: 0.2, 10, [a,b] or unseen")
+
+
+@dataclass(kw_only=True)
+class ColumnSettings:
+    """What a table's columns are, and how they become inputs."""
+
+    task: str = verbatim("task", "the column of task ids")
+    label: str = verbatim("label", "the column to predict")
+    labels: list[str] | None = verbatim(None, "[a,b]: a label column for each task")
+    classes: str | None = verbatim(None, "a column of classes, each of which is a task")
+    split: str | None = verbatim(None, "the column of train/val/test; `split` if present")
+    features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
+    ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
+    categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
+    positive: str | None = verbatim(None, "which of two labels counts as 1")
+    decimal: str | None = verbatim(None, "the decimal mark, where that is in doubt")
+    scale_arrays: bool = setting(True, "standardise arrays; false passes them on as they are")
+    image_size: int | None = setting(
+        None, "scale images to this longer side; files to at most 64", least=1
+    )
+
+
+@dataclass
+class DataSettings(BatchSettings, ColumnSettings):
+    """The arguments of `TaskDataModule`."""
+
+    table: Any = setting(MISSING, "a data frame, a dict of arrays, or the path of a file or folder")
+    _: KW_ONLY
+    likelihood: str = _choice("of the labels", "auto", *LIKELIHOODS)
+    init: Any = verbatim(None, "an earlier run to go on learning from")
+    monitor: str = _choice("the split that the validation loop scores", "val", "test")
+    seed: int = setting(0, "fixes the batches, and which tasks are held out", least=0)
+
+    def __post_init__(self) -> None:
+        check(self)
+        self.positive = None if self.positive is None else str(self.positive)
+
+
+def check(settings: Any, prefix: str = "") -> None:
+    """Raise an error that names the first setting that breaks its rules."""
+    for entry in fields(settings):
+        _check(prefix + entry.name, getattr(settings, entry.name), entry.metadata)
+
+
+def check_values(**values: Any) -> None:
+    """`check` for some of the `ModelSettings`."""
+    for name, value in values.items():
+        _check(name, value, ModelSettings.__dataclass_fields__[name].metadata)
+
+
+def _check(name: str, value: Any, rules: Any) -> None:
+    if "choices" in rules:
+        check_choice(name, value, rules["choices"])
+    if "least" in rules:
+        check_at_least(name, value, rules["least"])
+
+
+def values(settings: Any, of: type) -> dict[str, Any]:
+    """By name, the values that `settings` has for the fields `of` a class. Nothing is copied."""
+    names = (entry.name for entry in fields(of))
+    return {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+
+
+def documented(settings: Any) -> str:
+    """The Args section of a docstring."""
+    entries = sorted(fields(settings), key=lambda entry: bool(entry.kw_only))
+    lines = (f"\n    {entry.name}: {entry.metadata['about']}." for entry in entries)
+    return "\n\nArgs:" + "".join(lines)
+
+
+def takes(
+    settings: Callable[P, Any],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Gives an `__init__` the signature and the documentation of a class of settings."""
+
+    def decorate(init: Any) -> Any:
+        init.__signature__ = inspect.signature(settings.__init__)
+        init.__doc__ = inspect.cleandoc(init.__doc__) + documented(settings)
+        return init
+
+    return decorate

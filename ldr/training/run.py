@@ -1,0 +1,187 @@
+"""The weights that a module trains, once data or a checkpoint has given their sizes."""
+
+import logging
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ldr.errors import LDRError
+from ldr.fitted.format import from_plain, to_plain
+from ldr.fitted.model import FittedModel
+from ldr.inference.distributed import DistributedContext
+from ldr.inference.heads import HeadInference
+from ldr.likelihoods import likelihood_class
+from ldr.nn.network import Network
+from ldr.nn.prior import ModelPrior
+from ldr.progress import Progress
+from ldr.settings import ModuleSettings
+from ldr.training import continuation, defaults, hardware
+from ldr.training.datamodule import TaskDataModule
+from ldr.training.finish import finish
+from ldr.training.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+Structure = dict[str, Any]
+"""The sizes that a run takes from its data, as a checkpoint holds them."""
+
+
+class NoRun:
+    """What a module has in place of a `Run`, until it meets data or a checkpoint."""
+
+    needs_heads = False
+
+    @property
+    def fitted(self) -> NoReturn:
+        """There is no model yet."""
+        raise LDRError(
+            "This module has no heads yet. Call Trainer.fit on it first; or, if its checkpoint "
+            "is from before the end, give the Trainer the TaskDataModule it was trained on."
+        )
+
+    def on(self, data: TaskDataModule, settings: ModuleSettings) -> "Run":
+        """A run on this data, which starts from any earlier model's weights."""
+        network = network_for(data, settings)
+        run = Run(_structure(network, data, settings), network, settings)
+        if earlier := continuation.laplace_prior(data.init, data.dataset, run.prior, run.position):
+            run.position.data = earlier.position
+        return run
+
+    def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
+        """The run of a checkpoint. Lightning then loads its position."""
+        sizes = checkpoint["ldr"]["structure"]["architecture"]
+        inference = _inference(likelihood_class(sizes["likelihood"])(), settings)
+        custom = settings.backbone if isinstance(settings.backbone, nn.Module) else None
+        network = Network.from_json(sizes, inference, settings.deviation, custom)
+        return Run.from_checkpoint(checkpoint, network, settings)
+
+
+class Run:
+    """The shared weights, the chains that move them, and the model that they end in."""
+
+    def __init__(self, structure: Structure, network: Network, settings: ModuleSettings) -> None:
+        self.structure = structure
+        self.prior = ModelPrior(
+            network,
+            tuple(structure["columns"]),
+            structure["tasks"],
+            settings.covariance,
+            settings.hyperprior,
+            structure["intercept"],
+        )
+        generator = torch.Generator().manual_seed(settings.seed)
+        self.position = nn.Parameter(self.prior.initial_position(structure["chains"], generator))
+        self.trajectory = Trajectory.starting_at(self.position)
+        self.sized_for = "cpu"
+        """The kind of device whose default batches it keeps, wherever it is resumed."""
+        self.model: FittedModel | None = None
+        """Made by `solve_heads`, and outdated by any further step."""
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: dict[str, Any], network: Network, settings: ModuleSettings
+    ) -> "Run":
+        """The inverse of `to_checkpoint`."""
+        saved, encoder = checkpoint["ldr"], network.encoder
+        # The prior is centred on the weights that the run began with.
+        tensors = checkpoint["state_dict"].items()
+        state = {k.removeprefix("backbone.module."): x for k, x in tensors if k != "position"}
+        encoder.restore(state, saved["structure"]["trained"])
+        run = cls(saved["structure"], network, settings)
+        run.sized_for = saved.get("sized_for", "cpu")
+        if saved["trajectory"]:
+            run.trajectory = Trajectory.from_plain(saved["trajectory"])
+        if saved["model"]:
+            run.model = from_plain(
+                FittedModel, saved["model"], encoder.user_module(), settings.solver
+            )
+        return run
+
+    def to_checkpoint(self, with_model: bool) -> dict[str, Any]:
+        """Tensors and plain containers only, so that it loads under `weights_only`."""
+        return {
+            "structure": self.structure,
+            "sized_for": self.sized_for,
+            "trajectory": self.trajectory.to_plain(),
+            "model": to_plain(self.model) if with_model and self.model else None,
+        }
+
+    @property
+    def network(self) -> Network:
+        """What the weights belong to."""
+        return self.prior.network
+
+    @property
+    def needs_heads(self) -> bool:
+        """Whether it has taken steps since its heads were last solved."""
+        return self.model is None and self.trajectory.state.step > 0
+
+    @property
+    def fitted(self) -> FittedModel:
+        """The `model`, which must exist."""
+        return self.model or NoRun().fitted
+
+    def on(self, data: TaskDataModule, settings: ModuleSettings) -> "Run":
+        """This run, if the data gives the sizes that it has."""
+        self._check(_structure(network_for(data, settings), data, settings))
+        # A checkpoint has the likelihood's name, and only the data has its encoding.
+        self.prior.network = self.network.inferring(likelihood=data.dataset.schema.likelihood)
+        return self
+
+    def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
+        """The run of a checkpoint, if that has the sizes of this one."""
+        self._check(checkpoint["ldr"]["structure"])
+        return self.from_checkpoint(checkpoint, self.network, settings)
+
+    def solve_heads(
+        self,
+        data: TaskDataModule,
+        settings: ModuleSettings,
+        context: DistributedContext,
+        progress: Progress | None,
+    ) -> None:
+        """Make the `model` from the draws that have been kept."""
+        draws = [draw.to(self.position) for draw in self.trajectory.draws]
+        if settings.hyperposterior == "sampled" and not draws:
+            log.warning("Training stopped before its first draw, so the last weights are used.")
+        keys = settings.seed, self.trajectory.state.step
+        with (
+            torch.inference_mode(False),
+            hardware.seeded(self.network.encoder, self.position.device, *keys),
+            hardware.memory_advice("solving the heads", hardware.SMALLER_MODEL),
+        ):
+            draws = draws or [self.position.data]
+            self.model = finish(data, self.prior, draws, settings, context, progress)
+
+    def _check(self, structure: Structure) -> None:
+        if structure != self.structure:
+            raise LDRError("This module or checkpoint was built for other data or sizes.")
+
+
+def network_for(data: TaskDataModule, settings: ModuleSettings) -> Network:
+    """The network that these settings give on this data."""
+    inference = _inference(data.dataset.schema.likelihood, settings)
+    if data.init is not None:
+        return continuation.network(data.init, inference, settings)
+    network = defaults.network(data.dataset, inference, settings)
+    if len(data.dataset.holdout):
+        network.sharing.require_shared("holdout_tasks")
+    return network
+
+
+def _inference(likelihood: Any, settings: ModuleSettings) -> HeadInference:
+    return HeadInference(likelihood, settings.posterior, settings.solver_steps, settings.solver)
+
+
+def _structure(network: Network, data: TaskDataModule, settings: ModuleSettings) -> Structure:
+    dataset = data.dataset
+    return {
+        "architecture": network.to_json(),
+        "trained": network.encoder.trained(),
+        "columns": list(dataset.schema.columns),
+        "tasks": len(dataset.train),
+        "chains": settings.chains or defaults.chains(dataset),
+        "intercept": data.intercept,
+        "coding": dataset.schema.fingerprint(),
+    }
