@@ -60,7 +60,9 @@ class NetworkSettings:
 class PosteriorSettings:
     """The solver of the heads."""
 
-    solver_steps: int = setting(3, "solver steps on the heads in each step", least=1, saved=True)
+    solver_steps: int | None = setting(
+        None, "steps on the heads in each step; by default 3, or 10 for counts", least=1, saved=True
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

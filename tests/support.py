@@ -123,7 +123,7 @@ def small_learner(
 ):
     """A learner, a state with nothing at its median, and ragged tasks for them."""
     small = network(
-        3, 4, 2, 3, likelihood, sharing, posterior=posterior, steps=steps, solver=solver
+        3, 4, 2, 3, likelihood, sharing, posterior=posterior, solver_steps=steps, solver=solver
     )
     prior = ModelPrior(small, (0, 1, 2), len(lengths), **prior)
     learner = Learner(prior, Schedule(10, sampled=True, learning_rate=0.05))

@@ -181,6 +181,7 @@ def _resolved(
         likelihood=network.likelihood.name,
         data=replace(config.data, batch_rows=data.batch_rows, task_rows=data.task_rows),
         model=replace(config.model, hidden=network.hidden or None, features=network.features),
+        posterior=replace(config.posterior, solver_steps=network.inference.steps),
         hyperposterior=replace(config.hyperposterior, chains=chains),
         trainer=replace(given, max_steps=steps, threads=threads),
     )

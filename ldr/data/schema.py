@@ -93,7 +93,7 @@ class Schema:
         labels = self.likelihood.encode(examples.labels, examples.label_column)
         rows = examples.rows if self.layout.shares_rows else None
         inputs = self.inputs(examples.table, warn)
-        return Tasks.group(inputs, torch.from_numpy(labels).float(), numbers, count, rows)
+        return Tasks.group(inputs, torch.tensor(labels, dtype=torch.float32), numbers, count, rows)
 
     def _locate(self, feature: Feature, table: Table) -> str:
         if not isinstance(feature, ArrayInput):

@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, PredefinedSplit, cross_val_predict
+from threadpoolctl import threadpool_limits
 
 from ldr.likelihoods.base import Likelihood
 from ldr.nn.predictor import slices
@@ -230,8 +231,9 @@ def baselines(
         if progress:
             progress(1, 2)
         whole = _whole_tasks(train, rng)
-        _, best = tuned(_Separate(likelihood), whole, "intercept", "slope")
-        each = finished("a linear model for each task", best, whole, train)
+        with threadpool_limits(1, "blas"):  # on these sparse fits, its threads only contend
+            _, best = tuned(_Separate(likelihood), whole, "intercept", "slope")
+            each = finished("a linear model for each task", best, whole, train)
     new = ~np.isin(test.owners, train.owners)
     each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
     return {"base_rate": base, "pooled": pooled, "separate": each}

@@ -63,12 +63,16 @@ class HeadInference:
 
     likelihood: Likelihood
     posterior: str = ModelSettings.posterior
-    steps: int = ModelSettings.solver_steps
-    """Solver steps in `evidence`."""
+    solver_steps: int | None = ModelSettings.solver_steps
     solver: str = ModelSettings.solver
 
     def __post_init__(self) -> None:
-        check_values(posterior=self.posterior, solver_steps=self.steps, solver=self.solver)
+        check_values(posterior=self.posterior, solver_steps=self.solver_steps, solver=self.solver)
+
+    @property
+    def steps(self) -> int:
+        """The solver's steps in `evidence`."""
+        return self.solver_steps or self.likelihood.solver_steps
 
     @property
     def compiles(self) -> bool:

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ldr.inference.line_search import best_length
+from ldr.inference.line_search import best_length, trusted
 from ldr.inference.precision import factorise
 from ldr.inference.regression import Regression, Solution, matvec, vecmat
 
@@ -79,7 +79,7 @@ def find_mode(
 
 
 def _advance(problem: Regression, u: Tensor, z: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    change = matvec(problem.design, direction)
+    direction, change = trusted(problem, direction)
     if problem.likelihood.quadratic:
         return u + direction, z + change
     length = best_length(problem.residual, u, direction, z, change)

@@ -1,11 +1,14 @@
 """The safeguard on every step of a head's mean."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from ldr.inference.regression import Regression, matvec
 
 # Lengths above one matter: the sigmoid is most curved at zero, so cold steps fall short.
 LENGTHS = (0.002, 0.03, 0.2, 0.5, 1.0, 1.4, 2.4)
@@ -30,6 +33,19 @@ def best_length(
     near, far = rise[:-1], rise[1:]
     roots = torch.addcdiv(lengths[:-1], gaps * near, (near - far).abs_()).clamp_(max=furthest)
     return roots.masked_fill_(near <= 0, 0).amax(0)
+
+
+def trusted(problem: Regression, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """The direction, shortened to the likelihood's trust radius, and its change to the logits.
+
+    The 8-norm stands for the largest change, since the kernels can only add across lanes.
+    """
+    change, radius = matvec(problem.design, direction), problem.likelihood.trust_radius
+    if math.isinf(radius):
+        return direction, change
+    largest = (change * (problem.targets.weight > 0)).norm(8, dim=-1, keepdim=True)
+    share = radius / largest.clamp(min=radius)
+    return share * direction, share * change
 
 
 @cache

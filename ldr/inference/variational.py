@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ldr.inference import laplace
-from ldr.inference.line_search import best_length
+from ldr.inference.line_search import best_length, trusted
 from ldr.inference.precision import factorise
-from ldr.inference.regression import Regression, Solution, matvec, vecmat
+from ldr.inference.regression import Regression, Solution, vecmat
 from ldr.likelihoods.quadrature import average, normal_points, sufficient_order
 
 TRAINING_ORDER = 10
@@ -91,8 +91,8 @@ def _step(problem: Regression, q: _Gaussian, order: int) -> _Step:
     points, _ = normal_points(z, variance, order)
     residual = targets.weight * average(likelihood.residual(points, targets), weights)
     slope = vecmat(residual, design) - u
-    direction = precision.solve(slope)
-    change = matvec(design, direction)
+    newton = precision.solve(slope)
+    direction, change = trusted(problem, newton)
     # The residual at a plug-in point, shifted to be exact here, chooses the step's length at a
     # tenth of the cost of quadrature.
     shift = residual - problem.residual(likelihood.plug_in(z, variance))
@@ -112,7 +112,7 @@ def _step(problem: Regression, q: _Gaussian, order: int) -> _Step:
 
     def promised() -> Tensor:
         reshaping = ((target - q.curvature) * variance).square_().sum(-1)
-        return torch.add((slope * direction).sum(-1), reshaping, alpha=0.5) / 2
+        return torch.add((slope * newton).sum(-1), reshaping, alpha=0.5) / 2
 
     moved = _Gaussian(u, curvature, z, variance, elbo, rate)
     return _Step(moved, solved, fit, promised, precision.info)

@@ -60,6 +60,10 @@ class Likelihood(ABC):
     """Those that all tasks share. They are learned, and stand among the `Weights`."""
     quadratic: ClassVar[bool] = False
     """Whether f is quadratic, so that one Newton step is exact."""
+    solver_steps: ClassVar[int] = 3
+    """Enough steps from the prior for a nearly converged gradient: the setting's default."""
+    trust_radius: ClassVar[float] = math.inf
+    """About the most that a Newton step should move a logit, if the curvature has no bound."""
     binary: ClassVar[bool] = False
     """Whether it predicts the probability of one of two labels."""
     support: ClassVar[str] = "a finite number"

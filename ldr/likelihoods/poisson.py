@@ -24,6 +24,8 @@ class Poisson(Likelihood):
 
     name, support, logit_name = "poisson", "a whole number of zero or more", "log rates"
     pseudo_labels = 0.0, 1.0
+    solver_steps = 10  # Newton's method lowers a log rate that is too high by about one a step
+    trust_radius = 4.0  # and raises one that is too low by about the count
 
     def supports(self, labels: Tensor) -> Tensor:
         return (labels >= 0) & (labels % 1 == 0)

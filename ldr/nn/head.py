@@ -1,5 +1,6 @@
 """The Bayesian head as a plain layer, for any features and any training loop."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,22 @@ from ldr.nn.head_prior import HeadPrior
 from ldr.nn.sharing import with_one
 from ldr.ragged.buckets import sweep
 from ldr.settings import ModelSettings
+
+_UNCONVERGED = 0.1  # nats a row that the solver's last step had to gain
+
+
+class Prior(NamedTuple):
+    """N(mu, Sigma) over the weights of any task, of which the last is the intercept. In float64."""
+
+    mean: Tensor
+    """[in_features + 1]"""
+    root: Tensor
+    """[in_features + 1, in_features + 1]: the Cholesky factor of the covariance."""
+
+    @property
+    def covariance(self) -> Tensor:
+        """[in_features + 1, in_features + 1]"""
+        return self.root @ self.root.mT
 
 
 class Posterior(NamedTuple):
@@ -53,7 +70,7 @@ class BayesianHead(nn.Module):
         likelihood: Its name, or an instance such as `Gaussian(centre=50, scale=10)`.
         covariance: Of the prior, `diagonal` or `full`.
         posterior: Over each task's weights, `variational`, `laplace` or `map`.
-        solver_steps: Newton or natural-gradient steps in `loss`. `condition` converges.
+        solver_steps: Newton or natural-gradient steps in `loss`; by default the likelihood's.
         solver: `auto` for the compiled kernels, or `torch` for the slower reference.
     """
 
@@ -64,7 +81,7 @@ class BayesianHead(nn.Module):
         *,
         covariance: str = ModelSettings.covariance,
         posterior: str = ModelSettings.posterior,
-        solver_steps: int = ModelSettings.solver_steps,
+        solver_steps: int | None = ModelSettings.solver_steps,
         solver: str = ModelSettings.solver,
     ) -> None:
         super().__init__()
@@ -82,7 +99,27 @@ class BayesianHead(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, {self.inference}"
+        inference = self.inference
+        return f"{self.in_features}, {inference.likelihood}, posterior={inference.posterior!r}"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """Of the labels."""
+        return self.inference.likelihood
+
+    @property
+    @torch.no_grad()
+    def prior(self) -> Prior:
+        """The prior over heads, as it now is."""
+        weights = self._weights(torch.float64)
+        return Prior(weights["head.mean"][0], weights["head.factor"][0])
+
+    @property
+    @torch.no_grad()
+    def likelihood_parameters(self) -> dict[str, Tensor]:
+        """Those that are learned, such as a Gaussian's `noise` in units of its `scale`."""
+        weights = self._weights(torch.float64)
+        return {name: weights[name][0] for name in self.likelihood.parameters}
 
     def forward(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
         """The `loss`. Wrappers such as DistributedDataParallel see only this call."""
@@ -147,11 +184,19 @@ class BayesianHead(nn.Module):
         weights = self._weights(self._dtype)
         # Even with no rows everything gets a gradient, for which other processes may be waiting.
         total = sum(0 * x.sum() for x in weights.values()) + features[:0].sum()
+        residual = total.new_zeros(())
         for _, index, mask in _padded(task):
             design = Design.of(with_one(features[index])[None], weights)
             given = labels[index].to(self._dtype), mask.to(self._dtype)
             evidence, solution = self.inference.evidence(weights, design, *given)
             total = total + torch.where(solution.info == 0, evidence, torch.nan).sum()
+            residual += solution.residual.sum()
+        if residual > _UNCONVERGED * len(task):
+            warnings.warn(
+                "The heads are far from converged, so the loss and its gradient are rough. Bring "
+                "the features nearer to unit scale, as a LayerNorm does, or raise solver_steps.",
+                stacklevel=2,
+            )
         return (-total / max(len(task), 1)).to(self._dtype)
 
     def _weights(self, dtype: torch.dtype) -> Weights:
@@ -171,7 +216,7 @@ class BayesianHead(nn.Module):
     def _labelled(self, features: Tensor, task: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """The rows that have labels, on the features' device, with those labels encoded."""
         self._check(features, task=task, labels=labels)
-        likelihood, device = self.inference.likelihood, features.device
+        likelihood, device = self.likelihood, features.device
         task, labels = task.to(device, torch.long), labels.detach().to(device, torch.float64)
         present = ~labels.isnan()
         if (bad := (present & ~likelihood.supports(labels)).nonzero()).numel():

@@ -113,5 +113,5 @@ class TaskDataModule(LightningDataModule):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def val_dataloader(self) -> validation.Batches:
+    def val_dataloader(self) -> Any:
         return validation.held_out(self.dataset, self.monitor)

@@ -62,7 +62,7 @@ def finish(
         submissions=np.zeros((0, 2), np.int64),
         input_norm_quantile=float(np.quantile(tasks.inputs.norm(dim=1).numpy(), 0.999)),
         negatives=SyntheticNegatives.imitating(network, weights, tasks) if classes else None,
-        settings=plain | {"chains": len(last)},
+        settings=plain | {"chains": len(last), "solver_steps": network.inference.steps},
         laplace_prior=laplace_prior.copy,
     )
 

@@ -17,7 +17,7 @@ from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 # Warnings for a Trainer's author, on which the user of a command or an estimator cannot act.
-_NOT_THE_USERS = ("GPU available but not used",)
+_NOT_THE_USERS = ("GPU available but not used", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
 
 
 def fit(

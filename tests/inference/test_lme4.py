@@ -60,7 +60,7 @@ def evidence_function(name, columns, varying):
     tasks = Tasks.group(tensor(frame[columns]), tensor(frame["label"]), owners, len(ids))
     batch, _ = tasks.batch(np.arange(len(ids)))
     d = len(columns)
-    linear = network(d, 0, 0, d, LIKELIHOODS[name], posterior="laplace", steps=10)
+    linear = network(d, 0, 0, d, LIKELIHOODS[name], posterior="laplace", solver_steps=10)
     embed = torch.eye(d + 1, dtype=torch.float64)[:, varying]
 
     def evidence(mean, root, noise):

@@ -75,7 +75,16 @@ def plug_in(typing: Any, likelihood: Any, z: Any, variance: Any) -> Any:
     return z(likelihood, z, variance), emit
 
 
-@intrinsic
-def is_quadratic(typing: Any, likelihood: Any) -> Any:
-    formulas, _ = _KNOWN[likelihood.name]
-    return types.boolean(likelihood), lambda *_: cgutils.bool_t(formulas.quadratic)
+def _constant(name: str, kind: Any) -> Callable[..., Any]:
+    """Makes f(likelihood), which is one of the class's attributes."""
+
+    def typer(typing: Any, likelihood: Any) -> Any:
+        value = getattr(_KNOWN[likelihood.name][0], name)
+        return kind(likelihood), lambda context, *_: context.get_constant(kind, value)
+
+    typer.__name__ = name
+    return intrinsic(typer)
+
+
+is_quadratic = _constant("quadratic", types.boolean)
+trust_radius = _constant("trust_radius", types.float64)

@@ -1,5 +1,6 @@
 """What the Laplace and variational kernels share: their arrays, and the step of a head's mean."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +67,9 @@ def newton_step(
     for j in range(len(z)):
         change[j] = dot(design[j], direction)
 
-    length = moving
+    gain, length, radius = dot(slope, direction), moving, f.trust_radius(likelihood)
+    if radius < math.inf:
+        _shorten(vectors(blocks.targets)[block], direction, change, radius, blocks.spread)
     if not f.is_quadratic(likelihood):
         rises = vectors(blocks.rises)
         _rises(likelihood, vectors(blocks.targets)[block], by_row, lengths, rises)
@@ -77,7 +80,23 @@ def newton_step(
         u[k] += length * direction[k]
     for j in range(len(z)):
         z[j] += length * change[j]
-    return dot(slope, direction)
+    return gain
+
+
+@helper
+def _shorten(
+    targets: Vectors, direction: Vectors, change: Vectors, radius: float, spread: int
+) -> None:
+    """As `line_search.trusted`, in place."""
+    powers = zero(change)
+    for j in range(len(change)):
+        square = where(targets[j, WEIGHT] > 0.0, change[j] * change[j], 0.0)
+        powers += (square * square) * (square * square)
+    share = radius / max(math.sqrt(math.sqrt(math.sqrt(across(powers, spread)))), radius)
+    for k in range(len(direction)):
+        direction[k] *= share
+    for j in range(len(change)):
+        change[j] *= share
 
 
 @helper
