@@ -10,11 +10,12 @@ from ldr.cli import main
 from tests.support import ROOT, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The studies take minutes, and tests/cli/test_studies.py runs small ones.
+# Added to a command that has the word, because at full size some take minutes.
 BRIEF = {
     "train": ["trainer.max_steps=3", "model.hidden=4"],
-    "bounds": ["--cfg"],
-    "curves": ["--cfg"],
+    "bounds": ["repeats=8", "particles=16"],
+    "curves": ["repeats=2"],
+    "experiment=ldr_network": ["n=[2]", "m=[3,10]", "network=[1,1,1]"],
 }
 
 
@@ -38,4 +39,4 @@ def test_a_page(page):
         for line in block.replace("\\\n", "").splitlines() if language == "bash" else ():
             if line.startswith("ldr ") and "--help" not in line:
                 words = shlex.split(line, comments=True)[1:]
-                assert main(words + BRIEF.get(words[0], [])) == 0, line
+                assert main(words + [x for word in words for x in BRIEF.get(word, [])]) == 0, line

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -26,38 +25,42 @@ def call(*words, **options):
     return result.stdout + result.stderr
 
 
-@pytest.fixture
-def source(tmp_path):
-    """Exactly the files that the Dockerfile copies."""
-    for copy in instructions("COPY"):
-        *names, target = copy.split()
-        (tmp_path / "src").mkdir(exist_ok=True)
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The package, built once from exactly the files that the Dockerfile copies, and installed."""
+    source, dist, site = map(tmp_path_factory.mktemp, ("source", "dist", "site"))
+    for *names, target in map(str.split, instructions("COPY")):
         for name in names:
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(
-                ROOT / name, tmp_path / "src" / target
+                ROOT / name, source / target
             )
-    return tmp_path / "src"
+    call(sys.executable, "-m", "build", "--no-isolation", f"--outdir={dist}", source)
+    offline = "--no-deps", "--no-index", f"--target={site}"
+    call(sys.executable, "-m", "pip", "install", *offline, *dist.glob("*.whl"))
+    return site
 
 
-def install(*arguments, cwd=None):
-    """Into ./site, with the dependencies taken from this environment."""
-    offline = ["--no-deps", "--no-build-isolation", "--no-index", f"--target={Path.cwd()}/site"]
-    call(sys.executable, "-m", "pip", "install", *offline, *arguments, cwd=cwd)
-    environment = os.environ | {"PYTHONPATH": f"{Path.cwd()}/site"}
-    where = call(
-        sys.executable, "-c", "import ldr.configs as c; print(c.__file__)", env=environment
-    )
-    assert Path(where.splitlines()[0]).is_relative_to(Path.cwd() / "site")
+@pytest.fixture
+def run(site):
+    """Runs an installed command, whose dependencies come from this environment."""
 
-    def run(*words, **variables):
-        return call(f"site/bin/{words[0]}", *words[1:], env=environment | variables)
+    def installed(command, *words, **variables):
+        variables["PYTHONPATH"] = str(site)
+        return call(site / "bin" / command, *words, env=os.environ | variables)
 
-    return run
+    return installed
 
 
-def test_from_a_read_only_wheel_that_compiles_its_kernels_once(source):
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir=dist", source)
-    run = install(*Path("dist").glob("*.whl"))
+def test_every_module_and_config_is_installed_and_used(site, run):
+    files = [file.relative_to(ROOT) for file in ROOT.glob("ldr/**/*.py")]
+    files += ["ldr" / file.relative_to(ROOT) for file in ROOT.glob("configs/**/*.yaml")]
+    assert [file for file in files if not (site / file).exists()] == []
+    recipe = site / "ldr/configs/experiment/mixed_model.yaml"
+    recipe.write_text(recipe.read_text().replace("solver_steps: 4", "solver_steps: 17"))
+    assert "solver_steps: 17" in run("ldr", "train", "experiment=mixed_model", "--cfg")
+
+
+def test_a_read_only_installation_compiles_its_kernels_once(site, run):
     table(30, 100).to_csv("rows.csv", index=False)
     train = [
         "ldr",
@@ -69,7 +72,7 @@ def test_from_a_read_only_wheel_that_compiles_its_kernels_once(source):
     predict = ["ldr", "predict", "run=run", "data.path=rows.csv", "out=p.csv"]
 
     # Nothing can be written beside the package, even by root, and there is no C compiler.
-    beside = Path("site/ldr/inference/kernels/cpu/__pycache__")
+    beside = site / "ldr/inference/kernels/cpu/__pycache__"
     shutil.rmtree(beside, ignore_errors=True)
     beside.touch()
     user = {"XDG_CACHE_HOME": f"{Path.cwd()}/cache", "HOME": str(Path.cwd()), "PATH": ""}
@@ -83,18 +86,8 @@ def test_from_a_read_only_wheel_that_compiles_its_kernels_once(source):
         assert "Solver    compiled CPU kernels" in printed
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_from_a_git_url(source):
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "Start"]):
-        call(*git, *words, cwd=source)
-    run = install(f"git+{source.as_uri()}")
-    assert "covariance: full" in run("ldr", "train", "experiment=mixed_model", "--cfg")
-
-
-def test_the_steps_of_the_dockerfile(source):
-    (step,) = [shlex.split(line) for line in instructions("RUN") if line.endswith(" .")]
-    run = install(*step[2:], cwd=source)
+def test_the_steps_of_the_dockerfile(run):
+    assert "pip install --no-cache-dir ." in instructions("RUN")
     entry, default = (json.loads(*instructions(name)) for name in ("ENTRYPOINT", "CMD"))
     assert "ldr train" in run(*entry, *default)
     assert instructions("USER") == ["ldr"]

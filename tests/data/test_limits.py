@@ -3,12 +3,12 @@
 import gzip
 import resource
 import sys
-import tracemalloc
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 
@@ -68,20 +68,25 @@ def test_a_file_beyond_a_limit_is_refused_under_a_cap_on_memory():
     assert status == 0, printed
 
 
-def test_below_the_limits_memory_is_linear_in_the_files_size():
-    def peak(rows, columns):
-        x = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, columns)).round(3))
-        x.add_prefix("x").assign(task=x.index // 4, label=x.index % 2).to_csv("t.csv", index=False)
-        tracemalloc.start()
-        try:
-            prepared("t.csv")
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+def print_growth(path):
+    """Of resident memory, which counts what Arrow and torch allocate as well as Python."""
+    pyarrow.set_cpu_count(2)  # each thread has buffers of its own
+    prepared("small.csv")  # so that imports and thread pools count for no size
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    prepared(path)
+    print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 
-    peak(20, 2)  # so that imports count for no size
-    assert peak(40_000, 5) < 12 * peak(4000, 5)
-    assert peak(100, 500) < 12 * peak(100, 50)
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of a process")
+@pytest.mark.parametrize("shape", [(400_000, 10), (2000, 1000)], ids=["tall", "wide"])
+def test_below_the_limits_reading_takes_a_few_times_the_files_size(shape):
+    x = pd.DataFrame(np.random.default_rng(0).integers(10_000, 100_000, shape)).add_prefix("x")
+    x = x.assign(task=x.index // 4, label=x.index % 2)
+    x.to_csv("large.csv", index=False)
+    x.iloc[:100, -4:].to_csv("small.csv", index=False)
+    status, printed = Child(print_growth, "large.csv").ended()
+    assert status == 0, printed
+    assert 1 < int(printed.split()[-1]) / Path("large.csv").stat().st_size < 15
 
 
 def test_rare_levels_are_merged_with_a_warning_and_too_many_in_all_are_refused(caplog, monkeypatch):

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import estimator_checks
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ldr
 from tests.support import table
@@ -58,17 +58,6 @@ def test_many_classes_with_one_task_and_with_tasks_that_disagree():
     np.testing.assert_allclose(classifier.predict_proba(x).sum(1), 1)
 
 
-@pytest.mark.parametrize("kind", [ldr.LDRClassifier, ldr.LDRRegressor])
-def test_scikit_learns_conventions(kind):
-    estimator = kind(**SMALL | {"max_steps": 1})
-    for check in (
-        estimator_checks.check_no_attributes_set_in_init,
-        estimator_checks.check_parameters_default_constructible,
-        estimator_checks.check_estimators_unfitted,
-        estimator_checks.check_estimators_overwrite_params,
-        estimator_checks.check_n_features_in_after_fitting,
-        estimator_checks.check_fit2d_1sample,
-        estimator_checks.check_requires_y_none,
-    ):
-        check(kind.__name__, estimator)
-    assert not hasattr(estimator, "model_")
+@parametrize_with_checks([ldr.LDRClassifier(**SMALL), ldr.LDRRegressor(**SMALL)])
+def test_every_check_of_check_estimator(estimator, check):
+    check(estimator)
