@@ -15,6 +15,7 @@ def listing(values: Iterable[object], most: int = 8) -> str:
 
 
 def counted(number: int, noun: str = "") -> str:
+    """As in "1 task" and "1,200 tasks"."""
     return f"{number:,} {noun}{'s' * (number != 1)}" if noun else f"{number:,}"
 
 
@@ -24,6 +25,7 @@ def printable(text: str) -> str:
 
 
 def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not among the choices, and list those."""
     if value not in choices:
         raise LDRError(f"{setting} must be one of {', '.join(choices)}; got {value!r}.")
 
@@ -35,5 +37,6 @@ def check_at_least(setting: str, value: float | None, least: float) -> None:
 
 
 def check_seed(seed: int) -> None:
+    """Refuse a seed that torch or NumPy would not take."""
     if not 0 <= seed < 2**63:
         raise LDRError(f"seed must be at least 0 and below 2**63; got {seed!r}.")

@@ -51,11 +51,13 @@ def remove_drafts(target: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
+    """Atomically, in UTF-8."""
     with replacing(target) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -1,4 +1,4 @@
-"""Each setting of training, declared once with its type, default, allowed values and meaning.
+"""Each setting of the library, declared once with its type, default, allowed values and meaning.
 
 The command line's config groups and the estimators inherit from these classes, and `LDRModule` and
 `TaskDataModule` take their signatures from them. Nothing heavy is imported here.
@@ -172,6 +172,35 @@ class DataSettings(BatchSettings, ColumnSettings):
     def __post_init__(self) -> None:
         check(self)
         self.positive = None if self.positive is None else str(self.positive)
+
+
+@dataclass
+class TeacherSettings:
+    """Baxter's synthetic environment."""
+
+    tasks: int = setting(500, "how many tasks", least=1)
+    rows: int = setting(32, "training rows in each task", least=1)
+    test_rows: int = setting(32, "test rows in each task", least=0)
+    inputs: int = setting(20, "the true LDR's inputs", least=1)
+    hidden: int = setting(16, "its hidden units", least=1)
+    features: int = setting(4, "its outputs", least=1)
+    gain: float = setting(1.5, "its weights are N(0, gain^2 / fan-in)", least=0)
+    head_scale: float = setting(1.0, "the s.d. of its heads' weights, in Baxter's units", least=0)
+    deviation: float = setting(0.0, "the s.d. of a task's LDR around the shared one", least=0)
+
+
+@dataclass
+class Prices:
+    """What more data would cost, in any one unit."""
+
+    task: float | None = setting(None, "of one more task with its rows; by default the rows' cost")
+    row: float = setting(1.0, "of one more labelled row")
+    budget: float | None = setting(None, "by default what doubling the rows would cost")
+
+    def __post_init__(self) -> None:
+        for name, price in vars(self).items():
+            if price is not None and not 0 < price < float("inf"):
+                raise LDRError(f"cost.{name} must be above zero; got {price!r}.")
 
 
 def check(settings: Any, prefix: str = "") -> None:

@@ -16,6 +16,7 @@ class Interrupted(BaseException):
 
 
 def interrupt(number: int) -> NoReturn:
+    """A handler that unwinds the stack."""
     raise Interrupted(number)
 
 
@@ -29,6 +30,7 @@ def handle(handler: Callable[[int], None]) -> dict[int, object]:
 
 @contextmanager
 def handled(handler: Callable[[int], None]) -> Iterator[None]:
+    """Use this handler for a while."""
     before = handle(handler)
     try:
         yield

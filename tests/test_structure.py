@@ -1,6 +1,7 @@
 """Imports run one way, likelihoods keep to their package, and what is public is documented."""
 
 import ast
+import re
 
 import pytest
 
@@ -46,26 +47,66 @@ def test_a_layer_imports_nothing_from_above(layer):
             assert not name.startswith(tuple(forbidden)), f"{path.name} imports {name}"
 
 
-def mentions_of_likelihoods(source):
-    """The lines of code that have a likelihood's name as a string, or import its file."""
-    kinds = [likelihood_class(name) for name in LIKELIHOODS]
-    names = {*LIKELIHOODS, *(kind.__name__ for kind in kinds)}
-    modules = {kind.__module__ for kind in kinds}
-    return [
-        node.lineno
-        for node in ast.walk(ast.parse(source))
-        if (isinstance(node, ast.Constant) and node.value in names)
-        or (isinstance(node, ast.Import | ast.ImportFrom) and modules & set(imports(node)))
-    ]
+def branches_on_a_likelihood(source):
+    """Where code branches on a likelihood's name or class, or looks something up by one."""
+    names = {*LIKELIHOODS, *(likelihood_class(name).__name__ for name in LIKELIHOODS)}
+
+    def tested(node):
+        match node:
+            case ast.Compare() | ast.MatchValue() | ast.MatchClass():
+                return [node]
+            case ast.Call(func=ast.Name("isinstance" | "issubclass")):
+                return node.args[1:]
+            case ast.Dict():
+                return filter(None, node.keys)
+        return []
+
+    parts = (x for node in ast.walk(ast.parse(source)) for x in tested(node))
+    return [x for x in map(ast.unparse, parts) if names & set(re.findall(r"\w+", x))]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ['x == "poisson"', 'x in ("a", "gaussian")', "isinstance(x, Bernoulli)", '{"poisson": 1}[x]'],
+)
+def test_the_check_on_likelihoods_sees_each_kind_of_branch(source):
+    assert branches_on_a_likelihood(source)
 
 
 def test_no_other_file_tests_a_likelihoods_name():
-    assert mentions_of_likelihoods('x = 1\nif kind == "poisson": pass') == [2]
     found = {
-        path.relative_to(ROOT / "ldr").as_posix(): len(lines)
-        for path in (ROOT / "ldr").rglob("*.py")
+        path.relative_to(ROOT).as_posix(): branches
+        for path in ROOT.glob("ldr/**/*.py")
         if not {"likelihoods", "kernels"} & set(path.relative_to(ROOT).parts)
-        and (lines := mentions_of_likelihoods(path.read_text(encoding="utf-8")))
+        and (branches := branches_on_a_likelihood(path.read_text(encoding="utf-8")))
     }
-    # These choose a likelihood, and do not ask which they were given.
-    assert found == {}
+    assert found == {"ldr/theory/families.py": ["'gaussian'"]}  # a family of `ldr bounds`
+
+
+def test_only_its_file_and_the_registry_know_of_poisson():
+    knowing = [x.name for x in ROOT.glob("ldr/**/*.py") if b"poisson" in x.read_bytes().lower()]
+    assert sorted(knowing) == ["__init__.py", "poisson.py"]
+
+
+def undocumented(tree, inherited):
+    """A method may leave its docstring to the one that it overrides."""
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            overrides = getattr(tree, "bases", None) and node.name in inherited
+            if not (ast.get_docstring(node) or overrides):
+                yield node.name
+            if isinstance(node, ast.ClassDef):
+                yield from (f"{node.name}.{name}" for name in undocumented(node, inherited))
+
+
+def test_what_is_public_has_a_docstring():
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.glob("ldr/**/*.py")}
+    functions = (x for tree in trees.values() for x in ast.walk(tree))
+    documented = {x.name for x in functions if type(x) is ast.FunctionDef and ast.get_docstring(x)}
+    missing = [
+        f"{path.name}: {name}"
+        for path, tree in trees.items()
+        for name in undocumented(tree, documented)
+        if not name.startswith("Vector.")  # whose methods are torch's of the same names
+    ]
+    assert missing == []

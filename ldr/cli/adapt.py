@@ -19,6 +19,7 @@ _LISTED_TASKS = 10
 
 
 def run(config: Adapt) -> None:
+    """Adapt a run to a table, and write the result as a new run."""
     check_choice("mode", config.mode, MODES)
     out = folders.output_path(config.out, "adapt")
     folders.check_free(out, config.overwrite, config.data.path)

@@ -8,6 +8,7 @@ from ldr.theory.families import FAMILIES
 
 
 def run(config: Bounds) -> None:
+    """Survey a family, and write its tables and figures."""
     check_choice("family", config.family, FAMILIES)
     if config.size is not None and config.family in ("coin", "threshold"):
         raise LDRError(f"family={config.family} has one parameter, and takes no size.")

@@ -18,6 +18,7 @@ _EXPERIMENTS: dict[str, Callable[..., Tables]] = {
 
 
 def run(config: Curves) -> None:
+    """Run one of Baxter's experiments, and write its tables and figures."""
     check_choice("experiment", config.experiment, _EXPERIMENTS)
     experiment = _EXPERIMENTS[config.experiment]
     settings = {key: value for key, value in asdict(config).items() if value is not None}

@@ -56,6 +56,7 @@ def finish(
     scored: list[Scores],
     curve: pd.DataFrame | None,
 ) -> None:
+    """Add the final scores, the figures and the tasks' projection, and close the logger."""
     writer, step = logger.experiment, config.trainer.max_steps
     # A run shows in the hparams table only if its metrics are passed with its settings.
     metrics = {

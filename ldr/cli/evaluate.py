@@ -25,6 +25,7 @@ _OUTPUTS = {
 
 
 def run(config: Evaluate) -> None:
+    """Score a run beside the baselines, and write the report."""
     check_seed(config.seed)
     out = output_path(config.out, "evaluate")
     for name, start in _OUTPUTS.items():

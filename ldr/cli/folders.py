@@ -24,14 +24,17 @@ def fresh_folder(command: str) -> Path:
 
 
 def output_path(out: str | None, command: str) -> Path:
+    """The given `out`, or else a fresh folder."""
     return expand(out) if out else fresh_folder(command)
 
 
 def holds_run(folder: Path) -> bool:
+    """Whether it has a model or a checkpoint."""
     return (folder / "model" / "model.json").exists() or (folder / CHECKPOINT).exists()
 
 
 def begins_with(path: Path, text: str) -> bool:
+    """Whether it is a file that begins with this text."""
     if not path.is_file():
         return False
     with path.open(encoding="utf-8", errors="replace") as file:
@@ -52,6 +55,7 @@ def check_replaceable(path: Path, allowed: bool, table: str | None) -> None:
 
 
 def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
+    """Refuse a folder in which a run could destroy something that it may not."""
     if folder.exists() and not folder.is_dir():
         raise LDRError(f"out={folder} is a file. Name a folder.")
     taken = [name for name in _RUN if (folder / name).exists()]

@@ -15,13 +15,15 @@ from ldr.errors import LDRError, check_seed
 from ldr.files import expand, remove, replacing, write_text
 from ldr.planning import advice, figure
 from ldr.planning.forecast import MULTIPLES, Forecast, forecast, too_thin
+from ldr.settings import Prices
 
 _PLAN, _FIGURE = "plan.json", "plan.png"
 
 
 def run(config: Plan) -> None:
+    """Forecast what more data would bring, and write the plan."""
     check_seed(config.seed)
-    prices, out = advice.Prices(**asdict(config.cost)), folders.output_path(config.out, "plan")
+    out = folders.output_path(config.out, "plan")
     ours = folders.begins_with(out / _PLAN, '{\n  "recommendation"')
     for name in (_PLAN, _FIGURE):
         folders.check_replaceable(out / name, ours or config.overwrite, config.data.path or None)
@@ -36,7 +38,7 @@ def run(config: Plan) -> None:
     table, reading = inputs.table(model, data)
     with terminal.progress_bars() as bar:
         found = forecast(replace(model, schema=reading), table, config.seed, bar("Forecasting"))
-    plan = _plan(found, prices)
+    plan = _plan(found, config.cost)
     _write(out, plan)
     with replacing(out / _FIGURE) as draft:
         figure.draw(found).savefig(draft, format="png", dpi=130)
@@ -72,7 +74,7 @@ def _training_data(run: Path, data: TrainingRows) -> TrainingRows:
     return replace(data, **names, path=str(found[0]))
 
 
-def _plan(found: Forecast, prices: advice.Prices) -> dict[str, Any]:
+def _plan(found: Forecast, prices: Prices) -> dict[str, Any]:
     purchase, (a, b) = advice.best_purchase(found, prices), found.dimensions()
     return {
         "recommendation": advice.recommendation(found, purchase),
@@ -84,7 +86,7 @@ def _plan(found: Forecast, prices: advice.Prices) -> dict[str, Any]:
         "labels_for_a_new_task": found.labels_needed()._asdict(),
         "new_task_gap": found.new_task_gap,
         "rows_worth_one_task": advice.task_worth(found),
-        "cost": dict(zip(asdict(prices), prices.filled(found), strict=True)),
+        "cost": asdict(advice.filled(prices, found)),
         "purchase": purchase._asdict() | {"change": purchase.change._asdict()},
         "changes": [
             {"times_tasks": tasks, "times_rows": rows, **found.change(tasks, rows)._asdict()}

@@ -10,12 +10,14 @@ import pyarrow.parquet
 from ldr.cli import inputs, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
+from ldr.data.layouts.base import COLUMNS
 from ldr.files import replacing
 
-_COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
+_COLUMNS = ["task", *COLUMNS, "known_task"]
 
 
 def run(config: Predict) -> None:
+    """Write a run's predictions for a table."""
     out = output_path(config.out, "predict")
     if out.is_dir() or not out.suffix:
         out /= "predictions.csv"

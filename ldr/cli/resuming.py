@@ -24,6 +24,8 @@ _FREE = (
 
 
 class Saved(NamedTuple):
+    """How far a checkpoint came, and the `record` of its run."""
+
     step: int
     record: dict[str, Any]
 
@@ -34,12 +36,14 @@ class Saved(NamedTuple):
 
 
 def saved(out: Path) -> Saved | None:
+    """What the folder's checkpoint says, if it has one."""
     return Saved(*read_record(out / CHECKPOINT)) if (out / CHECKPOINT).exists() else None
 
 
 def record(
     config: Train, dataset: TaskDataset, init: FittedModel | None, sized_for: str
 ) -> dict[str, Any]:
+    """A run's settings, and fingerprints of its data, for its checkpoints."""
     train = dataset.train
     return {
         "settings": to_yaml(config),

@@ -11,8 +11,10 @@ from ldr.settings import (
     NetworkSettings,
     PointSettings,
     PosteriorSettings,
+    Prices,
     SamplerSettings,
     SoftSettings,
+    TeacherSettings,
     TrainerSettings,
     declared,
     setting,
@@ -35,18 +37,8 @@ class Data(BatchSettings, Option):
 
 
 @dataclass
-class TeacherData(Data):
+class TeacherData(TeacherSettings, Data):
     """Baxter's synthetic environment."""
-
-    tasks: int = setting(500, "how many tasks")
-    rows: int = setting(32, "training rows in each task")
-    test_rows: int = setting(32, "test rows in each task")
-    inputs: int = setting(20, "the true LDR's inputs")
-    hidden: int = setting(16, "its hidden units")
-    features: int = setting(4, "its outputs")
-    gain: float = setting(1.5, "its weights are N(0, gain^2 / fan-in)")
-    head_scale: float = setting(1.0, "the s.d. of the true heads' weights, in Baxter's units")
-    deviation: float = setting(0.0, "the s.d. of each task's LDR weights around the shared ones")
 
 
 @dataclass
@@ -185,17 +177,6 @@ class TrainingRows(LabelledRows):
 
 
 @dataclass
-class Cost:
-    """Prices, in any one unit."""
-
-    task: float | None = setting(
-        None, "of one more task with its rows; by default that of the rows"
-    )
-    row: float = setting(1.0, "of one more labelled row")
-    budget: float | None = setting(None, "by default what doubling the rows would cost")
-
-
-@dataclass
 class Plan(UsesRun):
     """Forecast what more tasks, or more rows for each, would do to held-out loss.
 
@@ -205,7 +186,7 @@ class Plan(UsesRun):
 
     out: str | None = verbatim(None, "a folder for the plan; by default under runs/")
     seed: int = setting(0, "fixes the simulated tasks")
-    cost: Cost = field(default_factory=Cost)
+    cost: Prices = field(default_factory=Prices)
     data: TrainingRows = field(default_factory=TrainingRows)
 
 

@@ -36,6 +36,7 @@ def conduct(
     draw: Callable[[Tables], Mapping[str, Figure]],
     shown: tuple[str, ...],
 ) -> None:
+    """Measure and draw; print the tables that are to be `shown`; and write everything."""
     out = folders.output_path(config.out, command)
     _replaceable(out, config.overwrite, ["results.csv"])
     with terminal.progress_bars() as bar:

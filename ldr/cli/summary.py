@@ -14,6 +14,7 @@ from ldr.fitted.model import FittedModel
 
 
 def data(dataset: TaskDataset, source: str | None) -> None:
+    """Print how the table was understood."""
     source = source or next(iter(dataset.splits.values())).table.source
     counts = [
         f"{len(rows.table):,} {name.replace('all', 'train')}"
@@ -41,6 +42,7 @@ def data(dataset: TaskDataset, source: str | None) -> None:
 
 
 def model(fitted: FittedModel, config: Train, seconds: float) -> None:
+    """Print what was trained, and how long that took."""
     network = fitted.network
     heads = f"{network.inference.posterior} heads of {network.head_size} weights"
     draws = f"{fitted.heads.draws} draws" if fitted.heads.draws > 1 else "one draw"
@@ -51,6 +53,7 @@ def model(fitted: FittedModel, config: Train, seconds: float) -> None:
 
 
 def holdout(curve: pd.DataFrame) -> None:
+    """Print the held-out tasks' learning curve."""
     ways = f", told apart {curve['ways'].iloc[0]} at a time" if "ways" in curve else ""
     item("Holdout", f"{curve['tasks'].iloc[0]:,} tasks that training never saw{ways}")
     for point in curve.to_dict("records"):

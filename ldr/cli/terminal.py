@@ -26,18 +26,22 @@ _SCORES = {
 
 
 def say(text: str) -> None:
+    """Print a line, with any control characters escaped."""
     print(printable(text), flush=True)
 
 
 def item(title: str, text: str) -> None:
+    """Print a line of a summary."""
     say(f"{title:<10}{text}")
 
 
 def solver(used: Collection[str]) -> None:
+    """Print which head solvers ran."""
     item("Solver", " and ".join(sorted(used)) or "torch")
 
 
 def scores(overall: dict[str, Any]) -> None:
+    """Print the `overall` of some `Scores`."""
     shown = [
         f"{title} {overall[k]:.4g}" for k, title in _SCORES.items() if overall.get(k) is not None
     ]
@@ -109,6 +113,7 @@ class _Warnings(logging.Handler):
 
 
 def warnings_shown() -> AbstractContextManager[None]:
+    """Print the package's logged warnings to stderr."""
     return _handled_by(_Warnings(logging.WARNING))
 
 

@@ -39,6 +39,7 @@ _VALIDATIONS = 10
 
 
 def run(config: Train) -> None:
+    """Train, save the model, score it, and print a summary."""
     started, topology = time.perf_counter(), launcher.topology()
     out = folders.output_path(config.out, "train")
     if "::" in str(out.resolve()):

@@ -22,6 +22,8 @@ class BatchStream:
     batch is unbiased whatever its bucket, and the noise of a pass cancels, which a sampler needs.
     """
 
+    default_task_rows = 4096
+
     def __init__(self, tasks: Tasks, batch_rows: int, task_rows: int, seed: int) -> None:
         self.tasks, self.seed = tasks, seed
         self.resize(batch_rows, task_rows)
@@ -84,6 +86,8 @@ class EpisodeStream(BatchStream):
 
     Its `task_rows` are those that a class brings; more, if all the classes leave room.
     """
+
+    default_task_rows = 4
 
     def base_logit(self, likelihood: Likelihood) -> float:
         classes_in_a_batch = len(self.tasks) / self.per_pass

@@ -16,6 +16,7 @@ LEVELS = 100_000
 
 
 def check_columns(path: Path, count: int) -> None:
+    """Refuse more than `COLUMNS`."""
     if count > COLUMNS:
         raise LDRError(
             f"{path} has more than {COLUMNS:,} columns, the limit. "
@@ -24,6 +25,7 @@ def check_columns(path: Path, count: int) -> None:
 
 
 def long_cell(where: str) -> LDRError:
+    """The error for a cell of more than `CELL_CHARACTERS`."""
     return LDRError(
         f"{where}: a cell is longer than {CELL_CHARACTERS:,} characters, the limit. "
         "Look for an unclosed quote, or remove its column."
@@ -31,6 +33,7 @@ def long_cell(where: str) -> LDRError:
 
 
 def check_bytes(path: Path, size: int) -> None:
+    """Refuse more than `BYTES`."""
     if size > BYTES:
         raise LDRError(
             f"{path} holds more than {BYTES / 1e9:g} GB once decompressed, the limit. "

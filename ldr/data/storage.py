@@ -1,4 +1,4 @@
-"""Where coded inputs are kept: in memory, or if they are large in a file that is mapped to it."""
+"""Where encoded inputs are kept: in memory or, if they are large, in a memory-mapped file."""
 
 import logging
 import os

@@ -6,31 +6,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ldr.errors import check_at_least
 from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT
+from ldr.settings import TeacherSettings, check
 
 
-@dataclass(frozen=True)
-class Teacher:
-    tasks: int = 500
-    rows: int = 32
-    """Training rows in each task."""
-    test_rows: int = 32
-    inputs: int = 20
-    hidden: int = 16
-    features: int = 4
-    gain: float = 1.5
-    """The LDR's weights are N(0, gain^2 / fan-in)."""
-    head_scale: float = 1.0
-    """The standard deviation of a head's weights, in the paper's units."""
-    deviation: float = 0.0
-    """sigma_Pi: how far each task's LDR weights lie from the shared ones (eq. 37)."""
+@dataclass
+class Teacher(TeacherSettings):
+    """A maker of synthetic tasks. Its `deviation` is sigma_Pi in eq. 37."""
 
     def __post_init__(self) -> None:
-        for name in ("tasks", "rows", "inputs", "hidden", "features"):
-            check_at_least(f"data.{name}", getattr(self, name), 1)
-        for name in ("test_rows", "gain", "head_scale", "deviation"):
-            check_at_least(f"data.{name}", getattr(self, name), 0)
+        check(self, "data.")
 
     def sample(self, seed: int) -> tuple[pd.DataFrame, NDArray[np.float64]]:
         """A fresh environment as a table, and each row's true P(y = 1).

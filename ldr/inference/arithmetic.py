@@ -18,6 +18,7 @@ def tf32() -> AbstractContextManager[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
+    """Turns off autocast and TF32."""
     casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
         device.type
     )

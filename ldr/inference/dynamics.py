@@ -27,6 +27,8 @@ LARGEST_MOMENTUM_UPDATE = 20.0
 
 
 class State(NamedTuple):
+    """Of every chain, after so many steps."""
+
     step: int
     position: Float[Tensor, "c p"]
     momentum: Float[Tensor, "c p"]
@@ -52,10 +54,12 @@ class Schedule:
 
     @property
     def optimising(self) -> int:
+        """The steps that Adam takes."""
         return math.ceil(_OPTIMISING * self.steps) if self.sampled else self.steps
 
     @property
     def burn_in(self) -> int:
+        """The steps before any draw is kept, Adam's included."""
         return math.ceil(_BURN_IN * self.steps)
 
     def keeps(self, step: int) -> bool:
@@ -67,6 +71,7 @@ class Schedule:
 
 
 def initial_state(position: Float[Tensor, "c p"]) -> State:
+    """At rest."""
     one = torch.ones_like(position[:, :1])
     momentum, mass = torch.zeros_like(position), torch.zeros_like(position)
     return State(0, position, momentum, mass, _FIRST_STEP * one, one, position, 0 * one.long())
@@ -117,6 +122,7 @@ def move(
     rates: Tensor,
     noise: Tensor | None,
 ) -> State:
+    """One step of Adam or, given `noise`, of the sampler. The `rates` are this step's."""
     square, (mass_rate, momentum_rate, step_rate) = gradient.square(), rates.unbind()
     good = (log_posterior.unsqueeze(-1) + square.sum(-1, keepdim=True)).isfinite()
     moved = state._replace(mass=torch.lerp(state.mass, square, mass_rate))

@@ -23,6 +23,7 @@ class Precision(NamedTuple):
 
     @property
     def dual(self) -> bool:
+        """Whether the factor is that of the system over rows."""
         return self.factor.shape[-1] != self.root.shape[-1]
 
     def logdet(self) -> Float[Tensor, " heads"]:

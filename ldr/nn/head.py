@@ -99,6 +99,7 @@ class BayesianHead(nn.Module):
         )
 
     def extra_repr(self) -> str:
+        """Its size, likelihood and posterior."""
         inference = self.inference
         return f"{self.in_features}, {inference.likelihood}, posterior={inference.posterior!r}"
 

@@ -110,16 +110,10 @@ class Network:
         self, weights: Weights, batch: Batch, earlier: Heads | None = None, training: bool = False
     ) -> Design:
         """The batch's logits, as linear in each task's posterior. `earlier` heads fix its basis."""
-        encoder, sharing = self.encoder, self.sharing
-        rigid = Design.of(
-            sharing.head_inputs(encoder, self.direct, weights, batch, training), weights
-        )
+        inputs = self.sharing.head_inputs(self.encoder, self.direct, weights, batch, training)
+        rigid, at = Design.of(inputs, weights), earlier.linearisation if earlier else None
         with full_precision(batch.mask.device):
-            if earlier:
-                at = earlier.linearisation
-            else:
-                at = sharing.linearisation(encoder, self.inference, weights, batch, rigid)
-            return sharing.with_deviation(encoder, weights, batch, rigid, at)
+            return self.sharing.with_deviation(self, weights, batch, rigid, at)
 
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO in training, differentiable in the weights."""

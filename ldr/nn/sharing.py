@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from jaxtyping import Float
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ldr.errors import LDRError
-from ldr.inference.heads import Design, HeadInference
+from ldr.inference.heads import Design
 from ldr.inference.regression import pose
 from ldr.likelihoods.base import Weights
 from ldr.nn.blocks import Block
@@ -18,6 +18,9 @@ from ldr.nn.encoders import Encoder, TanhEncoder
 from ldr.nn.encoders.tanh import activations
 from ldr.nn.head_prior import FixedHeadPrior, HeadPrior
 from ldr.ragged.batch import Batch
+
+if TYPE_CHECKING:
+    from ldr.nn.network import Network
 
 _WIDEST_DEVIATING_LAYER = 64
 _LINEARISING_STEPS = 2
@@ -69,21 +72,13 @@ class Sharing:
         features = encoder(weights, batch.inputs, training)
         return batch.by_task(with_one(with_inputs(features, batch.inputs, direct)))
 
-    def linearisation(
-        self,
-        encoder: Encoder,
-        inference: HeadInference,
-        weights: Weights,
-        batch: Batch,
-        rigid: Design,
-    ) -> Tensor:
-        """The whitened heads at which to linearise each task's deviation."""
-        return rigid.linearisation
-
     def with_deviation(
-        self, encoder: Encoder, weights: Weights, batch: Batch, rigid: Design, at: Tensor
+        self, network: "Network", weights: Weights, batch: Batch, rigid: Design, at: Tensor | None
     ) -> Design:
-        """The design of the heads alone, and columns for deviations linearised `at` these heads."""
+        """The `rigid` design of the heads alone, with columns for each task's deviation.
+
+        Those are linearised `at` these whitened heads, or by default near each task's mode.
+        """
         return rigid
 
 
@@ -122,33 +117,29 @@ class SoftSharing(Sharing):
     def deviation_size(self, encoder: Encoder) -> int:
         return sum(n + 1 for n in (encoder.inputs, encoder.hidden) if n <= _WIDEST_DEVIATING_LAYER)
 
+    def with_deviation(
+        self, network: "Network", weights: Weights, batch: Batch, rigid: Design, at: Tensor | None
+    ) -> Design:
+        at = self._near_mode(network, weights, batch, rigid) if at is None else at
+        heads = weights["head.mean"].unsqueeze(1) + at @ weights["head.factor"].mT
+        columns = deviation_jacobian(weights, batch, heads[..., : network.features])
+        columns = columns * weights["deviation"].view(-1, 1, 1, 1)
+        return Design(rigid.offset, torch.cat([rigid.matrix, columns], dim=-1), at)
+
     @torch.no_grad()
-    def linearisation(
-        self,
-        encoder: Encoder,
-        inference: HeadInference,
-        weights: Weights,
-        batch: Batch,
-        rigid: Design,
+    def _near_mode(
+        self, network: "Network", weights: Weights, batch: Batch, rigid: Design
     ) -> Tensor:
-        solver = replace(inference, posterior="laplace").solver_on(batch.mask.device)
+        solver = replace(network.inference, posterior="laplace").solver_on(batch.mask.device)
 
         def mode(design: Design) -> Tensor:
-            problem, _ = pose(inference.likelihood, *design[:2], batch.labels, batch.mask, weights)
+            problem, _ = pose(network.likelihood, *design[:2], batch.labels, batch.mask, weights)
             heads = solver(problem, _LINEARISING_STEPS).mean[:, : rigid.matrix.shape[-1]]
             return heads.unflatten(0, rigid.offset.shape[:2]).to(rigid.offset.dtype)
 
         # The rigid model's head takes credit for what the deviation explains, and sigma_Pi then
         # runs away. So solve once more, linearised there.
-        return mode(self.with_deviation(encoder, weights, batch, rigid, mode(rigid)))
-
-    def with_deviation(
-        self, encoder: Encoder, weights: Weights, batch: Batch, rigid: Design, at: Tensor
-    ) -> Design:
-        heads = weights["head.mean"].unsqueeze(1) + at @ weights["head.factor"].mT
-        columns = deviation_jacobian(weights, batch, heads[..., : encoder.features])
-        columns = columns * weights["deviation"].view(-1, 1, 1, 1)
-        return Design(rigid.offset, torch.cat([rigid.matrix, columns], dim=-1), at)
+        return mode(self.with_deviation(network, weights, batch, rigid, mode(rigid)))
 
 
 @dataclass(frozen=True)

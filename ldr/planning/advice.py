@@ -1,38 +1,23 @@
 """From a forecast and prices to what to buy, in numbers and in words."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
-from ldr.errors import LDRError, counted
+from ldr.errors import counted
 from ldr.evaluation.intervals import Interval
 from ldr.planning.forecast import MULTIPLES, Forecast
+from ldr.settings import Prices
 
 _SPLITS = 41
 _SLIGHT = 0.002
 
 
-@dataclass(frozen=True)
-class Prices:
-    task: float | None = None
-    """Of one more task, with as many rows as today's have. By default that of those rows."""
-    row: float = 1.0
-    budget: float | None = None
-    """By default what doubling every task's rows would cost."""
-
-    def __post_init__(self) -> None:
-        for name, price in vars(self).items():
-            if price is not None and not 0 < price < math.inf:
-                raise LDRError(f"cost.{name} must be above zero; got {price!r}.")
-
-    def filled(self, forecast: Forecast) -> tuple[float, float, float]:
-        usual = self.row * forecast.rows
-        return self.task or usual, self.row, self.budget or usual * forecast.tasks
-
-
 class Purchase(NamedTuple):
+    """A way to spend a budget, and the change in log loss that it should bring."""
+
     more_tasks: int
     more_rows: float
     """For every task on average, the new ones included."""
@@ -40,9 +25,16 @@ class Purchase(NamedTuple):
     change: Interval
 
 
+def filled(prices: Prices, forecast: Forecast) -> Prices:
+    """With the defaults worked out from today's sizes."""
+    usual = prices.row * forecast.rows
+    return Prices(prices.task or usual, prices.row, prices.budget or usual * forecast.tasks)
+
+
 def best_purchase(forecast: Forecast, prices: Prices) -> Purchase:
     """It leaves some of a budget that would reach past the forecast."""
-    (task, row, budget), now, furthest = prices.filled(forecast), forecast.tasks, MULTIPLES[-1] - 1
+    task, row, budget = astuple(filled(prices, forecast))
+    now, furthest = forecast.tasks, MULTIPLES[-1] - 1
 
     def purchase(tasks: int) -> Purchase:
         left = max(budget - tasks * task, 0)
@@ -63,6 +55,7 @@ def task_worth(forecast: Forecast) -> float:
 
 
 def recommendation(forecast: Forecast, purchase: Purchase) -> str:
+    """The purchase in a few sentences."""
     tasks = purchase.more_tasks
     rows = round(purchase.more_rows * (forecast.tasks + tasks))
     new = f"{counted(tasks, 'more task')} like today's"
@@ -86,8 +79,10 @@ def recommendation(forecast: Forecast, purchase: Purchase) -> str:
 
 
 def amount(value: float) -> str:
+    """Whole from ten up, and otherwise to two digits."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def nats(change: Interval) -> str:
+    """A change in log loss, in words."""
     return "{:+.4f} nats a row (90% interval {:+.4f} to {:+.4f})".format(*change)

@@ -7,6 +7,7 @@ from ldr.planning.forecast import MULTIPLES, Forecast
 
 
 def draw(forecast: Forecast) -> Figure:
+    """The gains from more data, beside a new task's learning curve."""
     figure = Figure((10, 3.8), layout="constrained")
     more, newcomer = figure.subplots(1, 2)
     multiples = np.geomspace(1, MULTIPLES[-1], 33)

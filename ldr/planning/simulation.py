@@ -105,7 +105,7 @@ def linearise(
     batch = Batch.unlabelled(flat, index, index[:, 0])
     features = sharing.head_inputs(encoder, network.direct, weights, batch, training=False)
     design = Design.of(features, weights)
-    own = sharing.with_deviation(encoder, weights, batch, design, whitened[None]).matrix[0]
+    own = sharing.with_deviation(network, weights, batch, design, whitened[None]).matrix[0]
     shared = features[0] * spreads["head.mean"]
     if varied := {k: s for k, s in spreads.items() if k != "head.mean" and s.numel()}:
         by_row = heads[:, : encoder.features].repeat_interleave(rows, 0)

@@ -33,6 +33,7 @@ class Probe(NamedTuple):
     def draw(
         cls, family: Family, truth: Float[Tensor, "R N"], n: int, generator: Generator
     ) -> "Probe":
+        """With n inputs for each true rule."""
         x = family.sample_inputs(len(truth), n, generator).to(truth.dtype)
         if not family.binary:
             labels = [family.sample_labels(truth, x, generator)]
@@ -47,6 +48,7 @@ class Probe(NamedTuple):
         return Probe(self.family, self.x[some], [y[some] for y in self.labels], self.truth[:, some])
 
     def under(self, theta: Float[Tensor, "R P N"]) -> Float[Tensor, "labels R P n"]:
+        """The log likelihoods of its labels under other rules."""
         return torch.stack([self.family.log_likelihood(theta, self.x, y) for y in self.labels])
 
     def hellinger(self, other: Float[Tensor, "labels R P n"]) -> Float[Tensor, "R P n"]:

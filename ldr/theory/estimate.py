@@ -25,6 +25,7 @@ class Estimate:
 
     @classmethod
     def of(cls, samples: ArrayLike, exhausted: ArrayLike = False, what: str = "") -> "Estimate":
+        """Blank where it is `exhausted`, with a warning that names `what` was estimated."""
         if np.any(exhausted):
             log.warning(
                 f"{what} ran out of samples, and is left blank where it did. Raise `particles` or "
@@ -34,6 +35,7 @@ class Estimate:
 
     @property
     def value(self) -> Any:
+        """The samples' mean."""
         return self.samples.mean(0)
 
     @property
@@ -45,6 +47,7 @@ class Estimate:
 
     @property
     def exhausted(self) -> Any:
+        """Where the Monte Carlo ran out of samples."""
         return np.isnan(self.value)
 
     def __repr__(self) -> str:
@@ -66,6 +69,7 @@ def grid(name: str, values: int | Sequence[int], fewest: int = 1, most: int = 10
 
 
 def check_effort(repeats: int | None, seed: int, particles: int | None = None) -> None:
+    """Refuse too few repeats or particles, and a bad seed."""
     check_at_least("repeats", repeats, 2)
     check_at_least("particles", particles, 2)
     check_seed(seed)

@@ -28,7 +28,8 @@ class Family(ABC):
     """The inputs on which the bounds estimate a distance. A rule with sharp edges needs more."""
 
     @abstractmethod
-    def sample_prior(self, count: int, generator: Generator) -> Float[Tensor, "count N"]: ...
+    def sample_prior(self, count: int, generator: Generator) -> Float[Tensor, "count N"]:
+        """So many rules from the prior."""
 
     @abstractmethod
     def log_likelihood(
@@ -43,6 +44,7 @@ class Family(ABC):
     def sample_labels(
         self, theta: Float[Tensor, "R N"], x: Float[Tensor, "R n D"], generator: Generator
     ) -> Tensor:
+        """[R, n, ...]: a label for each input, under the rule of its repeat."""
         if not self.binary:
             raise LDRError(f"{type(self).__name__} is not binary, so it needs sample_labels.")
         ones = x.new_ones(x.shape[:2])
@@ -62,6 +64,7 @@ class Family(ABC):
     def exact_kl(
         self, truth: Float[Tensor, "R 1 N"], theta: Float[Tensor, "R P N"]
     ) -> Float[Tensor, "R P"] | None:
+        """As `exact_hellinger`, for the KL distance."""
         return None
 
 

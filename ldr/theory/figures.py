@@ -16,6 +16,7 @@ _SHADES = ("#440154", "#3b528b", "#21918c", "#5ec962", "#e0a800", "#c85a17", "#e
 
 
 def bounds(tables: Tables) -> dict[str, Figure]:
+    """The figures of `survey`, by name."""
     results, j, entropic = tables["results"], tables["j"], tables["entropic"]
     figure, (axes,) = _figure(("examples n", "nats", "log", "linear"))
     for name, error in (
@@ -53,6 +54,7 @@ def bounds(tables: Tables) -> dict[str, Figure]:
 
 
 def task_prior(tables: Tables) -> dict[str, Figure]:
+    """The figures of `task_prior`, by name."""
     results, slope = tables["results"].query("n > 0"), tables["slopes"].iloc[0]
     n = results["n"]
     figure, (loss, information, distance) = _figure(
@@ -77,6 +79,7 @@ def task_prior(tables: Tables) -> dict[str, Figure]:
 
 
 def learners(tables: Tables) -> dict[str, Figure]:
+    """The figures of `gaussian_mean` or `ldr_network`, by name."""
     results, slopes = tables["results"].query("m > 0"), tables["slopes"]
     figure, (risk, slope) = _figure(
         ("examples m of each task", "cumulative risk a task (nats)", "log", "linear"),

@@ -25,6 +25,7 @@ _TEST_POINTS = 4
 def true_rules(
     family: Family, repeats: int | None, seed: int, particles: int
 ) -> tuple[Tensor, Generator]:
+    """Check the arguments, and draw a rule for each repeat. The generator goes on from there."""
     check_effort(repeats, seed, particles)
     check(family)
     generator = Generator().manual_seed(seed)

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Generator, Tensor
 from torch.linalg import solve
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import logsigmoid
 
 from ldr.inference import laplace
 from ldr.inference.heads import log_evidence
@@ -19,17 +19,21 @@ from ldr.inference.regression import Regression
 from ldr.likelihoods.base import Targets
 from ldr.likelihoods.bernoulli import PAPER_TO_LOGIT, Bernoulli
 from ldr.nn.encoders.tanh import Activations, activations
+from ldr.nn.sharing import with_one
 
 _CONVERGED = 0.01  # nats
 _CHUNK_NUMBERS = 1 << 20
 
 
 class Sample(NamedTuple):
+    """For each task and each of G inputs, how many rows there are and how many are positive."""
+
     inputs: Float[Tensor, "B G d"]
     rows: Float[Tensor, "B n G"]
     positives: Float[Tensor, "B n G"]
 
     def pick(self, index: Tensor) -> "Sample":
+        """Of these problems alone."""
         return Sample(*(part[index] for part in self))
 
 
@@ -53,33 +57,39 @@ class Curvature(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """The sizes of Baxter's LDR."""
+
     inputs: int
     hidden: int
     features: int
 
     @property
     def a(self) -> int:
+        """The weights in a head."""
         return self.features + 1
 
     @property
     def b(self) -> int:
+        """The weights in the LDR."""
         return (self.inputs + 1) * self.hidden + (self.hidden + 1) * self.features
 
     def design(self, weights: Float[Tensor, "B b"], inputs: Tensor) -> Float[Tensor, "B G a"]:
-        return PAPER_TO_LOGIT * _with_one(self._forward(weights, inputs)[0].features)
+        """The slope of each input's logit in a head's weights."""
+        return PAPER_TO_LOGIT * with_one(self._forward(weights, inputs)[0].features)
 
     def curvature(
         self, weights: Tensor, heads: Float[Tensor, "B n a"], sample: Sample
     ) -> Curvature:
+        """The sample's Fisher information at these weights and heads."""
         (inputs, hidden, features), weight2 = self._forward(weights, sample.inputs)
         design, outer = (
-            PAPER_TO_LOGIT * _with_one(features),
+            PAPER_TO_LOGIT * with_one(features),
             PAPER_TO_LOGIT * (1 - features.square()),
         )
         inner = outer[..., None] * weight2.mT[:, None] * (1 - hidden.square())[:, :, None]
         by_layer = (
-            _with_one(inputs)[:, :, None, :, None] * inner[:, :, :, None],
-            _with_one(hidden)[:, :, None, :, None] * outer.diag_embed()[:, :, :, None],
+            with_one(inputs)[:, :, None, :, None] * inner[:, :, :, None],
+            with_one(hidden)[:, :, None, :, None] * outer.diag_embed()[:, :, :, None],
         )
         by_feature = torch.cat([part.flatten(3) for part in by_layer], -1).transpose(1, 2)
         jacobian = (heads[..., :-1] @ by_feature.flatten(2)).unflatten(2, (-1, self.b))
@@ -222,10 +232,6 @@ def _log_joint(weights: Tensor, heads: Tensor, design: Tensor, sample: Sample) -
     logits = heads @ design.mT
     fit = sample.rows * logsigmoid(logits) - (sample.rows - sample.positives) * logits
     return fit.sum((1, 2)) - (weights.square().sum(1) + heads.square().sum((1, 2))) / 2
-
-
-def _with_one(values: Tensor) -> Tensor:
-    return pad(values, (0, 1), value=1.0)
 
 
 def _plus_identity(matrices: Tensor, ridge: Tensor) -> Tensor:

@@ -108,6 +108,8 @@ def ldr_network(
 
 
 class Teacher(NamedTuple):
+    """The true inputs, LDR and heads of each repeat."""
+
     network: Network
     inputs: Tensor
     weights: Tensor
@@ -117,6 +119,7 @@ class Teacher(NamedTuple):
     def draw(
         cls, network: Network, repeats: int, tasks: int, inputs: int, generator: Generator
     ) -> "Teacher":
+        """All from N(0, I)."""
         shapes = (inputs, network.inputs), (network.b,), (tasks, network.a)
         draws = (torch.randn(repeats, *s, generator=generator, dtype=torch.float64) for s in shapes)
         return cls(network, *draws)

@@ -58,6 +58,7 @@ class Population:
         return values
 
     def weights(self, tilt: Tensor | float = 0.0) -> Float[Tensor, "R P"]:
+        """Normalised, with `tilt` added to the potential."""
         return self._log_weights(tilt).softmax(-1)
 
     def log_mean(self, tilt: Tensor | float = 0.0) -> tuple[Float[Tensor, " R"], bool]:

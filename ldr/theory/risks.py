@@ -33,6 +33,7 @@ class Counts:
 
     @classmethod
     def checked(cls, name: str, given: Sequence[int], fit_from: int | None) -> "Counts":
+        """From the settings `name` and `fit_from`."""
         counts = grid(name, given, fewest=2)
         start = min(counts[-1] // 100, counts[-2]) if fit_from is None else fit_from
         if start > counts[-2]:
@@ -63,6 +64,8 @@ def _centroid(start: int, end: int) -> float:
 
 
 class Curve(NamedTuple):
+    """One learner's risks over a grid of `Counts`."""
+
     risks: Array
     """[repeats, counts]: the instantaneous risk, a task, after so many examples."""
     effective: Array | None = None

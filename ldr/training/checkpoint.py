@@ -46,6 +46,7 @@ class AtomicCheckpoint(Callback):
         signals.handle(self._note)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        """Save if it is time to, and then obey any signal."""
         last = trainer.global_step == trainer.max_steps
         due, number = time.monotonic() - self._saved >= self.seconds, self._signal
         if trainer.world_size > 1:
@@ -61,6 +62,7 @@ class AtomicCheckpoint(Callback):
             raise signals.Interrupted(number, note * trainer.is_global_zero)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Add the `record`."""
         checkpoint[_KEY] = self.record
 
     def _note(self, number: int) -> None:

@@ -17,6 +17,7 @@ from ldr.launcher import RENDEZVOUS, Topology
 
 
 def trainer_settings(topology: Topology, accelerator: str) -> dict[str, Any]:
+    """The devices and the strategy for these processes."""
     if topology.size == 1:  # whatever a surrounding SLURM job was given
         return {"devices": 1, "plugins": [LightningEnvironment()]}
     if accelerator == "cuda" and (found := torch.cuda.device_count()) < topology.devices:

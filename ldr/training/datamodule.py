@@ -48,8 +48,8 @@ class TaskDataModule(LightningDataModule):
         self.monitor, self.seed = given.monitor, given.seed
         self._given_batch_rows = given.batch_rows
         self.batch_rows = given.batch_rows or defaults.batch_rows(self.dataset)
-        self.task_rows = given.task_rows or defaults.task_rows(self.dataset)
         stream = self.dataset.schema.layout.stream
+        self.task_rows = given.task_rows or stream.default_task_rows
         self.stream = stream(self.dataset.train, self.batch_rows, self.task_rows, self.seed)
 
     @classmethod
@@ -108,10 +108,11 @@ class TaskDataModule(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        # Lightning is slow to see that a batch is already in place.
+        """Lightning is slow to see that a batch is already in place."""
         if isinstance(batch, Batch) and batch.inputs.device == device:
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def val_dataloader(self) -> Any:
+        """A fixed sample of the split that is monitored."""
         return validation.held_out(self.dataset, self.monitor)

@@ -19,7 +19,6 @@ from ldr.settings import ModuleSettings
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
 _EPISODE_ROWS, _IMAGE_ROWS = 128, 256
-_CLASS_ROWS, _TASK_ROWS = 4, 4096
 _FEWEST_PASSES, _FEWEST_GPU_PASSES = 10, 100
 _GPU_ROWS, _GPU_NUMBERS = 1 << 18, 1 << 28
 
@@ -92,11 +91,6 @@ def gpu_batch_rows(dataset: TaskDataset, network: Network, ranks: int) -> int:
     numbers = 2 * encoder.inputs + 4 * encoder.hidden + 8 * network.latent_size
     most = min(_GPU_ROWS, _GPU_NUMBERS // numbers, 2 * len(dataset.train.labels) // ranks)
     return encoder.gpu_batch_rows(small, most)
-
-
-def task_rows(dataset: TaskDataset) -> int:
-    """The most rows of one task in a step."""
-    return _CLASS_ROWS if dataset.schema.layout.exclusive else _TASK_ROWS
 
 
 def chains(dataset: TaskDataset) -> int:

@@ -67,6 +67,7 @@ class LDRModule(LightningModule):
         return network_for(data, self._settings)
 
     def setup(self, stage: str) -> None:
+        """To fit, make the weights for this data. In other stages, turn the data into batches."""
         hardware.check(self.trainer)
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
@@ -86,24 +87,29 @@ class LDRModule(LightningModule):
         feeding.feed(self.trainer, stage, given, lambda: model().schema)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """The module moves its own weights, so this optimiser only counts steps."""
         return StepCounter([self.position], {"lr": 0.0})
 
     def on_fit_start(self) -> None:
+        """Size the batches, now that any checkpoint has said which device they are for."""
         run = self._run
         self._training_data.size_batches(run.sized_for, run.network, self.trainer.world_size)
 
     def on_train_start(self) -> None:
+        """Lay out the schedule over the steps that the Trainer will take."""
         context, steps = hardware.context(self.trainer), self.trainer.estimated_stepping_batches
         data, done = self._training_data, self.global_step
         self._loop = Loop(self._run, data, self._settings, context, done, steps)
 
     def training_step(self, batch: Batch) -> None:
+        """One step of the optimiser or the sampler, with the heads integrated out."""
         done = self._loop.step(batch)
         self.optimizers().step()  # type: ignore[union-attr]
         if is_logging_step(self.trainer, done) or done == self._loop.learner.schedule.steps:
             publish(self.trainer, self._loop.monitor.flush())
 
     def on_train_end(self) -> None:
+        """Solve every task's head, which makes `fitted`."""
         del self._loop  # the final pass can use the memory of its graphs
         self._solve_heads(self._training_data)
 
@@ -123,6 +129,7 @@ class LDRModule(LightningModule):
         self._log_scores(batch.split, {"log_loss": loss}, rows)
 
     def test_step(self, batch: feeding.Rows) -> None:
+        """Log the whole model's scores."""
         self._score("test", batch)
 
     def predict_step(self, batch: feeding.Rows) -> pd.DataFrame:
@@ -132,11 +139,13 @@ class LDRModule(LightningModule):
         return answers.set_axis(answers.index - 1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the chains' state and, at the end of training, the model."""
         if self.checkpoints_hold_model and self._is_last_step:
             self._solve_heads(self._training_data)
         checkpoint["ldr"] = self._run.to_checkpoint(self.checkpoints_hold_model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take up the run that the checkpoint holds."""
         self._adopt(self._stage.restored(checkpoint, self._settings))
 
     @property

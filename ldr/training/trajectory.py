@@ -11,6 +11,7 @@ from ldr.nn.gradient import Diagnostics
 from ldr.ragged.batch import Batch
 from ldr.training.step import Learner, step
 
+# Checkpoints keep the name that the first release gave the last finite position.
 _SAVED_FIELDS = [{"last_finite": "refuge"}.get(name, name) for name in State._fields]
 
 

@@ -18,7 +18,7 @@ def with_cell(frame, column, value, row=4):
     return frame
 
 
-def test_held_out_rows_never_touch_the_coding():
+def test_held_out_rows_never_touch_the_encoding():
     frame = table(numeric=True)
     altered = frame.copy()
     altered.loc[frame["split"] == "test", ["x1", "x2", "colour", "label"]] = [

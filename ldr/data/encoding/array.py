@@ -32,10 +32,12 @@ class ArrayInput:
 
     @property
     def width(self) -> int:
+        """How many inputs it makes."""
         return math.prod(self.shape)
 
     @classmethod
     def fit(cls, table: Table, name: str, scaled: bool, image_size: int | None) -> "ArrayInput":
+        """From a sample of the training rows."""
         array = table.arrays[name]
         shape = array.shape[1:]
         resized = image_size is not None and is_image(shape)
@@ -54,6 +56,7 @@ class ArrayInput:
         return replace(raw, centre=centre.tolist(), scale=np.where(scale, scale, 1).tolist())
 
     def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
+        """Fill `out`. It returns the rows with an unknown level, which are none."""
         array, numbers = table.arrays[name], table.frame.index.to_numpy() - 1
         if not self._accepts(array.shape[1:]):
             raise LDRError(

@@ -52,10 +52,12 @@ class Numeric:
 
     @property
     def width(self) -> int:
+        """How many inputs it makes."""
         return 1 + bool(self.knots) + bool(self.missing)
 
     @classmethod
     def fit(cls, name: str, values: Array, date_format: str | None = None) -> "Numeric":
+        """From the training values, where NaN is a missing one."""
         present = values[~np.isnan(values)]
         low, high = np.quantile(present, [0.1, 0.9], method="nearest")
         margin = 5 * (high - low) or np.inf
@@ -73,6 +75,7 @@ class Numeric:
         return cls(name, float(centre), float(scale), knots, missing, date_format)
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> int:
+        """Fill `out`. It returns the rows with an unknown level, which are none."""
         if self.date_format:
             values = _days(table, column, self.date_format)
         else:
@@ -100,6 +103,7 @@ class Category:
 
     @property
     def width(self) -> int:
+        """How many inputs it makes."""
         return 1 if self._binary else len(self.levels)
 
     @property

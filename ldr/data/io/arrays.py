@@ -20,6 +20,7 @@ INPUTS = "x"
 
 
 def holds_arrays(path: Path) -> bool:
+    """Whether `read_arrays` is the reader for this path."""
     return any(path.glob("*.npy")) if path.is_dir() else path.suffix.lower() in (".npy", ".npz")
 
 
@@ -46,6 +47,7 @@ def read_arrays(path: Path) -> Table:
 
 
 def from_arrays(given: Mapping[str, Any], source: str) -> Table:
+    """The table of these arrays or tensors, which messages call `source`."""
     arrays: dict[str, NDArray] = {}
     for name, value in given.items():
         array = as_array(value, f"{source}: {name!r}")
@@ -73,6 +75,7 @@ def from_arrays(given: Mapping[str, Any], source: str) -> Table:
 
 
 def as_array(value: Any, what: str) -> NDArray:
+    """A tensor or a nested list as an array. Messages call it `what`."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy()

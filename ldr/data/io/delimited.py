@@ -101,6 +101,7 @@ def _quoted(cell: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """The file's text, decompressed and decoded."""
     limits.check_bytes(path, path.stat().st_size)
     with path.open("rb") as file:
         data = b"".join(_blocks(file, path))

@@ -22,6 +22,7 @@ ImageSize = int | tuple[int, ...] | None
 
 
 def holds_images(path: Path) -> bool:
+    """Whether it is an image, or a folder with any below it."""
     return any(_files(path))
 
 

@@ -12,6 +12,7 @@ from ldr.errors import LDRError, listing
 
 
 def is_parquet(path: Path) -> bool:
+    """By its suffix or its first bytes. Any folder is taken for one."""
     if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
         return True
     if not path.is_file():  # a pipe can be read only once
@@ -21,6 +22,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
+    """A file, or a folder of parts, as one frame."""
     dataset = _dataset(path)
     limits.check_columns(path, columns := len(dataset.schema))
     if dataset.count_rows() * columns > limits.CELLS:

@@ -30,6 +30,7 @@ def locate(path: Path) -> tuple[Path, str | None] | None:
 
 
 def sheet_as_text(path: Path, name: str | None, task: str) -> str:
+    """The named sheet, or the one that has the `task` column, as delimited text."""
     import openpyxl  # few runs need it, and it would slow the start of all
 
     limits.check_archive(path)

@@ -15,6 +15,7 @@ _PIVOTS_A_LOG = 4  # a logarithm is slow, and a product of more could underflow
 
 @helper
 def dot(left: Vectors, right: Vectors) -> Lanes:
+    """The inner product in each lane."""
     result = zero(left)
     for i in range(len(left)):
         result += left[i] * right[i]

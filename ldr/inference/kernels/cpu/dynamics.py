@@ -32,6 +32,7 @@ def move(
     rates: Tensor,
     noise: Tensor | None,
 ) -> State:
+    """As `inference.dynamics.move`."""
     old = _Chains(*(field.numpy() for field in state[1:]))
     new = _Chains(*(field.copy() for field in old))
     given = log_posterior, gradient, optimisable, rates, gradient if noise is None else noise

@@ -28,6 +28,8 @@ Vectors = Any
 
 
 class LanesType(types.Type):
+    """Numba's type for a SIMD vector of `LANES` elements."""
+
     def __init__(self, element: types.Type) -> None:
         self.element = element
         super().__init__(f"{element}x{LANES}")
@@ -99,6 +101,7 @@ for _name in ("sqrt", "exp", "log", "tanh"):
 
 @inlined
 def where(condition: Vector, chosen: Vector, other: Any) -> Vector:
+    """As `torch.where`, lane by lane."""
     return chosen.where(condition, other)
 
 

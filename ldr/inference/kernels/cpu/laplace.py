@@ -21,6 +21,7 @@ _UNIT_CURVATURE, _TILT = at.SPARE, at.SPARE + 1
 
 
 def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
+    """Fill in the solution of the `blocks`, after so many steps or, given `None`, converged."""
     lengths = np.array(LENGTHS, blocks.design.dtype)
     _solve(likelihood, blocks, lengths, steps or MOST_STEPS + 1, steps is None, TOLERANCE)
 

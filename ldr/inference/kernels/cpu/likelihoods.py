@@ -68,6 +68,8 @@ curvature, curvature_slope = _formula("curvature"), _formula("curvature_slope")
 
 @intrinsic
 def plug_in(typing: Any, likelihood: Any, z: Any, variance: Any) -> Any:
+    """`Likelihood.plug_in`, in a kernel."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         formulas, _ = _KNOWN[likelihood.name]
         return formulas.plug_in(*(Vector(builder, value) for value in values[1:])).value

@@ -25,6 +25,7 @@ def _side(matrix: types.Array) -> int:
 
 @intrinsic
 def tile_side(typing: Any, matrix: types.Array) -> Any:
+    """The side of a tile of this dtype, as a constant in a kernel."""
     return types.intp(matrix), lambda *_: cgutils.intp_t(_side(matrix))
 
 

@@ -21,6 +21,7 @@ _BEST, _GAP, _EARLIER = range(at.SPARE, at.BY_ROW)
 
 
 def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
+    """Fill in the solution of the `blocks`, after so many steps or, given `None`, converged."""
     # Quadrature takes most of the time, and single precision rounds far below the rule's own error.
     dtype = np.dtype(np.float32) if steps is None else blocks.design.dtype
     lengths, limit = np.array(LENGTHS, dtype), steps or MOST_STEPS

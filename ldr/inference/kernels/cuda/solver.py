@@ -29,6 +29,7 @@ class Variant(NamedTuple):
 
     @property
     def constants(self) -> dict[str, Any]:
+        """The kernel's compile-time arguments."""
         return {name: value for name, value in self._asdict().items() if name != "dtype"}
 
     @property
@@ -50,6 +51,7 @@ def variant(posterior: str, problem: Regression) -> Variant | None:
 
 
 def solve(chosen: Variant, problem: Regression, steps: int) -> Solution:
+    """Launch a program for each head. Nothing waits for the host."""
     from ldr.inference.kernels.cuda.kernel import solve_heads  # not every platform has Triton
 
     likelihood, (value, weight, _), offset, design = problem
