@@ -16,6 +16,8 @@ from ldr.inference.graphs import CudaRecorder, Graphs
 from ldr.inference.heads import POSTERIORS
 from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
+from ldr.likelihoods import LIKELIHOODS
+from ldr.nn import BayesianHead
 from ldr.nn.network import Network
 from ldr.training.step import log_posterior, step
 from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
@@ -150,3 +152,25 @@ def test_a_backbone_trains_on_the_gpu_and_adapts_on_the_cpu():
     sizes = {"hidden": 16, "features": 12}
     model = fit(known, data={"classes": "digit"}, using=ONE_GPU, **sizes).fitted.adapt(data)
     assert (model.predict(data)["task"].astype(int) == data["digit"]).mean() > 0.8
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+def test_the_head_as_a_layer_agrees_with_the_cpu_under_autocast(likelihood):
+    head, task, labels = (
+        BayesianHead(8, likelihood),
+        torch.arange(300) % 20,
+        torch.rand(300).round(),
+    )
+
+    def results(features):
+        loss = head.loss(features.requires_grad_(), task, labels)
+        predictive = head.predict(head.condition(features, task, labels), features, task)
+        gradients = torch.autograd.grad(loss, [features, *head.parameters()])
+        return loss, gradients, predictive.mean, predictive.log_prob(labels)
+
+    features = torch.randn(300, 8)
+    expected = results(features.clone())
+    head.cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        found = results(features.cuda())
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3, check_device=False)

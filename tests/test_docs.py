@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ldr.cli import main
+from ldr.nn import BayesianHead
 from tests.support import ROOT, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,3 +41,14 @@ def test_a_page(page):
             if line.startswith("ldr ") and "--help" not in line:
                 words = shlex.split(line, comments=True)[1:]
                 assert main(words + [x for word in words for x in BRIEF.get(word, [])]) == 0, line
+
+
+def test_the_heads_example_learns_features_that_serve_new_tasks(rng, capsys):
+    text, scope = (ROOT / "docs/head.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], scope)
+    learned = float(capsys.readouterr().out.split()[-1])
+    x, task, y = (scope[name] for name in ("x", "task", "y"))
+    linear = BayesianHead(5)
+    posterior = linear.condition(x[:2000], task[:2000], y[:2000])
+    on_inputs = -linear.predict(posterior, x[2000:], task[2000:]).log_prob(y[2000:]).mean()
+    assert learned < min(0.46, on_inputs - 0.05)

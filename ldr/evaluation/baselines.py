@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GridSearchCV, PredefinedSplit, cross_val_predict
+from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from threadpoolctl import threadpool_limits
 
 from ldr.likelihoods.base import Likelihood
@@ -22,7 +22,7 @@ from ldr.ragged.tasks import Indices, Tasks
 Array = NDArray[np.float64]
 
 _FOLDS, _PROGRESS = 5, 1e-4
-_COARSE, _FINE = np.array([1 / 4, 1, 4]), np.array([1 / 2, 1, 2])  # factors on a scale
+_FACTORS = 4, 2  # a coarse search, and then a fine one
 _WIDEST_FOR_TREES = 256
 # Rows times inputs: in a sample to tune on, and in any one fit.
 _TUNING_CELLS, _FITTING_CELLS, _NARROWEST = 1 << 19, 1 << 24, 16
@@ -78,6 +78,14 @@ class Baseline(NamedTuple):
     """The encoded label's mean; or, for classes, the true one's probability."""
 
 
+class _Tuned(NamedTuple):
+    """A model, and its errors in cross-validation."""
+
+    model: Any
+    loss: float
+    rmse: float
+
+
 @dataclass(eq=False, repr=False)
 class _BaseRate(BaseEstimator):
     """The same answer for every row. The other baselines change how it is found."""
@@ -98,10 +106,6 @@ class _BaseRate(BaseEstimator):
     def losses(self, rows: Rows, predictions: Array, rmse: float) -> Array:
         labels = np.ones(len(rows)) if self.classes else rows.labels
         return self.likelihood.baseline_losses(labels, predictions, rmse)
-
-    def score(self, rows: Rows) -> float:
-        predictions = self.predict(rows)
-        return -self.losses(rows, predictions, _rmse(rows, predictions)).mean()
 
     def _answers(self, model: Any, encode: Any, train: Rows, test: Rows) -> Array:
         """Of a scikit-learn model. A blank row for each pseudo-label lets a sample lack a label."""
@@ -185,62 +189,69 @@ def baselines(
     """`base_rate`, `pooled` and `separate`. Classes cannot be pooled, and too many get none."""
     count, rng = len(train.tasks) if classes else 0, np.random.default_rng(seed)
     train, width = train[rng.permutation(len(train))], train.tasks.inputs.shape[1]
-    folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS  # by the row, which tasks may share
+    folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS
     some = train[: train.affordable(_TUNING_CELLS // max(count, 1))]
     most = train[: train.affordable(_FITTING_CELLS)]
     if len(most) * width * count > _MOST_CLASS_CELLS:
         return {}
     sample = "" if len(most) == len(train) else f", on {len(most):,} rows"
 
-    def split(rows: Rows) -> PredefinedSplit:
-        return PredefinedSplit(folds[rows.tasks.rows_of(rows.examples)])
+    def searched(model: Any, rows: Rows, **grid: Any) -> _Tuned:
+        """The best point of the grid. The folds go by the row, which tasks may share."""
+        split = PredefinedSplit(folds[rows.tasks.rows_of(rows.examples)])
+        search = GridSearchCV(
+            model, grid, scoring=_errors, cv=split, refit=False, error_score="raise"
+        )
+        found = search.fit(rows).cv_results_
+        best = found["mean_test_loss"].argmin()
+        loss, rmse = found["mean_test_loss"][best], found["mean_test_square"][best] ** 0.5
+        return _Tuned(replace(model, **found["params"][best]), loss, rmse)
 
-    def searched(model: Any, rows: Rows, **grid: Any) -> tuple[float, Any]:
-        search = GridSearchCV(model, grid, cv=split(rows), refit=False, error_score="raise")
-        return search.fit(rows).best_score_, replace(model, **search.best_params_)
-
-    def tuned(model: Any, rows: Rows, *scales: str) -> tuple[float, Any]:
-        """Each scale in turn, on a grid around it that moves while the best lies at its edge."""
-        best = -np.inf, model
-        for factors, name in product((_COARSE, _FINE), scales):
+    def tuned(model: Any, rows: Rows, *scales: str) -> _Tuned:
+        """Each scale in turn goes up or down by a factor, for as long as that helps."""
+        best = searched(model, rows)
+        for factor, name in product(_FACTORS, scales):
+            steps = np.array([1 / factor, factor])
             while True:
-                earlier, grid = best[0], getattr(best[1], name) * factors
-                best = searched(best[1], rows, **{name: grid})
-                if getattr(best[1], name) in grid[1:-1] or not best[0] > earlier + _PROGRESS:
+                scale = getattr(best.model, name)
+                moved = searched(best.model, rows, **{name: scale * steps})
+                if not moved.loss < best.loss - _PROGRESS:
                     break
+                best, steps = moved, np.array([getattr(moved.model, name) / scale])
         return best
 
-    def finished(description: str, model: Any, tuning: Rows, rows: Rows) -> Baseline:
-        rmse = _rmse(tuning, cross_val_predict(model, tuning, cv=split(tuning)))
-        predictions = model.fit(rows).predict(test)
-        return Baseline(description, model.losses(test, predictions, rmse), predictions)
+    def finished(description: str, best: _Tuned, rows: Rows) -> Baseline:
+        predictions = best.model.fit(rows).predict(test)
+        return Baseline(description, best.model.losses(test, predictions, best.rmse), predictions)
 
-    base = finished("the same answer for every row", _BaseRate(likelihood, count), some, train)
+    constant = searched(_BaseRate(likelihood, count), some)
+    base = finished("the same answer for every row", constant, train)
     # Fits fail to converge only under penalties too weak to be chosen.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        score, best = tuned(_Linear(likelihood, count), some, "scale")
+        best = tuned(_Linear(likelihood, count), some, "scale")
         if classes:
-            each = finished(f"a linear model for each class{sample}", best, some, most)
+            each = finished(f"a linear model for each class{sample}", best, most)
             return {"base_rate": base, "separate": each}
         name = "one linear model for all tasks"
         if width <= _WIDEST_FOR_TREES:
-            tree_score, trees = searched(_Trees(likelihood, seed=seed), some, leaves=[4, 31])
-            if tree_score > score:
+            trees = searched(_Trees(likelihood, seed=seed), some, leaves=[4, 31])
+            if trees.loss < best.loss:
                 name, best = "one set of boosted trees for all tasks", trees
-        pooled = finished(name + sample, best, some, most)
+        pooled = finished(name + sample, best, most)
         if progress:
             progress(1, 2)
-        whole = _whole_tasks(train, rng)
         with threadpool_limits(1, "blas"):  # on these sparse fits, its threads only contend
-            _, best = tuned(_Separate(likelihood), whole, "intercept", "slope")
-            each = finished("a linear model for each task", best, whole, train)
+            best = tuned(_Separate(likelihood), _whole_tasks(train, rng), "intercept", "slope")
+            each = finished("a linear model for each task", best, train)
     new = ~np.isin(test.owners, train.owners)
     each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
     return {"base_rate": base, "pooled": pooled, "separate": each}
 
 
-def _rmse(rows: Rows, predictions: Array) -> float:
-    return float(np.mean((rows.labels - predictions) ** 2) ** 0.5)
+def _errors(model: _BaseRate, rows: Rows) -> dict[str, float]:
+    predictions = model.predict(rows)
+    square = np.mean((rows.labels - predictions) ** 2)
+    return {"loss": model.losses(rows, predictions, square**0.5).mean(), "square": square}
 
 
 def _whole_tasks(train: Rows, rng: np.random.Generator) -> Rows:

@@ -1,6 +1,7 @@
 """The model as modules on tensors. `BayesianHead` is public, with what it takes and returns."""
 
+from ldr.likelihoods.gaussian import Gaussian
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.head import BayesianHead, Posterior, Prior
 
-__all__ = ["BayesianHead", "Posterior", "Predictive", "Prior"]
+__all__ = ["BayesianHead", "Gaussian", "Posterior", "Predictive", "Prior"]

@@ -113,6 +113,6 @@ class TaskDataModule(LightningDataModule):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> validation.Batches:
         """A fixed sample of the split that is monitored."""
         return validation.held_out(self.dataset, self.monitor)

@@ -32,6 +32,7 @@ def fit(
     with _quiet(threads), hardware.memory_advice("in training", hardware.SMALLER_STEP):
         trainer = Trainer(
             num_sanity_val_steps=0,
+            limit_val_batches=None if len(data.val_dataloader()) else 0,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,

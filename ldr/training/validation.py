@@ -54,10 +54,10 @@ class Batches:
         return iter(self.batches)
 
 
-def held_out(dataset: TaskDataset, split: str) -> Batches | list[Batches]:
-    """The validation loop's loader for this split, or an empty list if it has no rows."""
+def held_out(dataset: TaskDataset, split: str) -> Batches:
+    """The validation loop's batches of this split, which may be none."""
     if split not in dataset.held_out or not len(dataset.held_out[split].order):
-        return []
+        return Batches([])
     train, scored = map(dataset.schema.layout.samples, (dataset.train, dataset.held_out[split]))
     lengths = np.maximum(train.lengths, scored.lengths).clip(max=_BATCH_ROWS) * (scored.lengths > 0)
     order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))

@@ -13,8 +13,7 @@ from torch import nn
 from ldr import LDRError
 from ldr.inference.kernels import USED
 from ldr.likelihoods import LIKELIHOODS, likelihood_class
-from ldr.likelihoods.gaussian import Gaussian
-from ldr.nn import BayesianHead
+from ldr.nn import BayesianHead, Gaussian
 from tests.support import python
 
 EVERY_LIKELIHOOD = pytest.mark.parametrize("likelihood", LIKELIHOODS)

@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -61,3 +62,15 @@ def test_many_classes_with_one_task_and_with_tasks_that_disagree():
 @parametrize_with_checks([ldr.LDRClassifier(**SMALL), ldr.LDRRegressor(**SMALL)])
 def test_every_check_of_check_estimator(estimator, check):
     check(estimator)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fit_draws_no_warning_and_hides_none_of_lightnings(monkeypatch):
+    ldr.LDRClassifier("task", **SMALL).fit(*xy())
+
+    def warn(_):
+        warnings.warn_explicit("Look at this", UserWarning, "", 0, module="lightning.pytorch")
+
+    monkeypatch.setattr(ldr.LDRModule, "on_train_epoch_start", warn)
+    with pytest.raises(UserWarning, match="Look at this"):
+        ldr.LDRClassifier("task", **SMALL).fit(*xy())
