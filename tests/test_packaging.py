@@ -60,6 +60,7 @@ def test_every_module_and_config_is_installed_and_used(site, run):
     assert "solver_steps: 17" in run("ldr", "train", "experiment=mixed_model", "--cfg")
 
 
+@pytest.mark.slow
 def test_a_read_only_installation_compiles_its_kernels_once(site, run):
     table(30, 100).to_csv("rows.csv", index=False)
     train = [

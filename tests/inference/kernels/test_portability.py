@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.slow  # each test compiles from scratch
+
 GATHER = """
 import numpy as np
 from ldr.inference.kernels.cpu.layout import LANES, gather
@@ -14,7 +16,6 @@ print(gather(np.ones((1, 1, 1)), np.zeros((1, LANES), int)).mean())
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 @pytest.mark.parametrize(
     ("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "")], ids=["AVX2", "SSE2"]

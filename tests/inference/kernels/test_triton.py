@@ -31,6 +31,7 @@ def interpreted(posterior, likelihood):
     assert found.info.tolist() == [0, 1] and found.evidence[0].isfinite()
 
 
+@pytest.mark.slow
 @NEEDS_TRITON
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_it_equals_the_reference_in_the_interpreter(method):
@@ -38,6 +39,7 @@ def test_it_equals_the_reference_in_the_interpreter(method):
     assert python("-c", call, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == ""
 
 
+@pytest.mark.slow
 @NEEDS_TRITON
 @pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="the interpreter compiles nothing")
 @pytest.mark.parametrize("architecture", [80, 90])
