@@ -157,3 +157,14 @@ def test_leaks_draw_a_warning(caplog):
     assert "'outcome' is a copy of the label" in caplog.text
     prepared(table().assign(label=np.repeat([0, 1] * 6, 20)))
     assert "constant within every task" in caplog.text
+
+
+@pytest.mark.parametrize("lookalike", ["Rosé", "rose\u0301", "\uff52osé"])
+def test_levels_that_look_alike_stay_apart_with_a_warning(lookalike, caplog):
+    frame = table().replace({"colour": {"red": "rosé"}})
+    prepared(frame)
+    assert caplog.messages == []
+    levels = prepared(with_cell(frame, "colour", lookalike)).schema.features[-1].levels
+    assert {"rosé", lookalike} < set(levels)
+    (message,) = caplog.messages
+    assert "'colour'" in message and repr(lookalike) in message and "two levels" in message

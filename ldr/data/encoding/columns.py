@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ldr.data.table import NO_NUMBER, Table
+from ldr.data.table import NO_NUMBER, Table, name_key
 from ldr.errors import LDRError
 
 log = logging.getLogger(__name__)
@@ -199,7 +199,21 @@ def _fit_category(table: Table, column: str, insist: bool) -> Category | str:
             f"{len(counts):,} levels are told apart. The others get the average level."
         )
     counts = counts.nlargest(most).sort_index()
+    _warn_of_lookalikes(table, column, list(counts.index))
     return Category(column, list(counts.index), (counts / counts.sum()).tolist())
+
+
+def _warn_of_lookalikes(table: Table, column: str, levels: list[str]) -> None:
+    """They are not merged, because `Aa` and `AA` may be different genotypes."""
+    spellings: dict[str, str] = {}
+    for level in levels:
+        first = spellings.setdefault(name_key(level), level)
+        if first != level:
+            log.warning(
+                f"{table.location(column)}: {first!r} and {level!r} are two levels, though they "
+                "differ only in case, spacing or Unicode form. If they are one, spell them alike."
+            )
+            return
 
 
 def _normal_scores(values: Array) -> list[list[float]]:
