@@ -14,7 +14,7 @@ from benchmark_few_shot import characters, n_way
 from numpy.typing import NDArray
 from torch import nn
 
-from ldr.nn.encoders.built_in import ConvNet
+from ldr.nn.encoders.built_in import ConvEncoder, ConvNet
 
 
 def train(
@@ -22,7 +22,8 @@ def train(
 ) -> nn.Module:
     """One-shot episodes. The features have a fixed length, so the distances' scale is learned."""
     members = np.array(list(pd.Series(classes).groupby(classes).indices.values()))
-    network, log_scale = ConvNet((28, 28), *ConvNet.SIZES), nn.Parameter(torch.tensor(-2.0))
+    network = ConvNet((28, 28), *ConvEncoder.default_sizes)
+    log_scale = nn.Parameter(torch.tensor(-2.0))
     optimiser = torch.optim.Adam([*network.parameters(), log_scale], rate, fused=True)
     rng, truth = np.random.default_rng(0), torch.arange(ways).repeat_interleave(queries)
     started, steps = time.process_time(), 0
