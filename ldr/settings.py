@@ -242,6 +242,7 @@ def takes(
 
     def decorate(init: Any) -> Any:
         init.__signature__ = inspect.signature(settings.__init__)
+        settings.__init__.__qualname__ = init.__qualname__  # which a bad call's TypeError names
         init.__doc__ = inspect.cleandoc(init.__doc__) + documented(settings)
         return init
 

@@ -14,6 +14,7 @@ from ldr import __version__, signals
 from ldr.cli.settings import COMMANDS
 from ldr.cli.usage import describe
 from ldr.errors import LDRError, check_at_least, printable
+from ldr.settings import check
 
 _OVERVIEW = """\
 Learn what many small related data sets share, and predict for each with calibrated uncertainty.
@@ -100,6 +101,7 @@ def _run_job(command: str, config: Any) -> None:
     from ldr import launcher
     from ldr.cli import terminal
 
+    check(config)
     follows = command == "train" and launcher.topology().rank > 0
     with terminal.silenced() if follows else terminal.warnings_shown():
         import_module(f"ldr.cli.{command}").run(config)

@@ -1,6 +1,7 @@
 """Whether a run can go on: its data and settings must be those that it began with."""
 
 import zlib
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,9 +60,11 @@ def record(
     }
 
 
-def check(out: Path, before: dict[str, Any], now: dict[str, Any], dataset: TaskDataset) -> None:
+def check(
+    out: Path, before: dict[str, Any], now: dict[str, Any], config: Train, dataset: TaskDataset
+) -> None:
     """Raises if the run cannot go on from the checkpoint with that record."""
-    changes = _changed_data(before, now, dataset) + _changed_settings(before, now)
+    changes = _changed_data(before, now, dataset) + _changed_settings(before, now, config)
     changes += ["init is not the model that it began from"] * (before["init"] != now["init"])
     if changes:
         raise LDRError(
@@ -89,15 +92,25 @@ def _changed_data(before: dict[str, Any], now: dict[str, Any], dataset: TaskData
     return ["the training rows are in another order"] if before["order"] != now["order"] else []
 
 
-def _changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _changed_settings(before: dict[str, Any], now: dict[str, Any], config: Train) -> list[str]:
     old, new = (
         _flat(yaml.safe_load(side["settings"])) | {"the number of processes": side["processes"]}
         for side in (before, now)
     )
+    # An earlier release recorded none of the settings that were added since.
+    old = {key: value for key, value in _defaults(config).items() if key in new} | old
     changed = [key for key in old | new if key not in _FREE and old.get(key) != new.get(key)]
     return [
         f"{key.removesuffix('.name')} is {new.get(key)}, and was {old.get(key)}" for key in changed
     ]
+
+
+def _defaults(settings: Any, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for entry in fields(settings):
+        key, value = prefix + entry.name, getattr(settings, entry.name)
+        flat |= _defaults(value, f"{key}.") if is_dataclass(value) else {key: entry.default}
+    return flat
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

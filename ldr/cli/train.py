@@ -61,7 +61,7 @@ def run(config: Train) -> None:
     config = _resolved(config, out, topology, module, data, sized_for)
     record = resuming.record(config, data.dataset, init, sized_for)
     if saved:
-        resuming.check(out, saved.record, record, data.dataset)
+        resuming.check(out, saved.record, record, config, data.dataset)
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,18 @@ from ldr.ragged.tasks import Indices, Tasks
 _SHORTEST_EPOCH = 100
 
 
-class BatchStream:
+class FollowsTheStep:
+    """Tells Lightning that a loader resumes exactly. The Trainer's step is all of its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """There is nothing to load."""
+
+
+class BatchStream(FollowsTheStep):
     """Training batches, each a function of the seed and its number alone.
 
     A pass visits every task once, and every batch weighs the number of batches in a pass. So a

@@ -80,6 +80,8 @@ def score(
         overall |= {f"mean_{name}": float(rows[name].mean()) for name in ("label", "prediction")}
         added, columns = model.schema.likelihood.scores(rows)
         by_task = by_task.assign(**columns)
+        if misfit := model.schema.likelihood.misfit(rows):
+            log.warning(misfit)
     return Scores(overall | added, by_task.reset_index(), rows)
 
 

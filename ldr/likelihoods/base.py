@@ -111,6 +111,15 @@ class Likelihood(ABC):
         """Which of these labels can occur."""
         return labels.isfinite()
 
+    def check(self, labels: Tensor) -> None:
+        """Refuse a label that cannot occur, by its index. NaN is a missing label, and passes."""
+        if (bad := (~labels.isnan() & ~self.supports(labels)).nonzero()).numel():
+            row = int(bad[0])
+            raise LDRError(
+                f"labels[{row}] is {labels[row]:g}, but with likelihood={self.name!r} a label is "
+                f"{self.support}."
+            )
+
     def standardise(self, labels: Any) -> Any:
         """From the label's own units to those of the formulas."""
         return labels
@@ -154,7 +163,8 @@ class Likelihood(ABC):
     def targets(self, labels: Tensor, mask: Tensor, weights: Weights) -> tuple[Targets, Tensor]:
         """Each row's targets and constant. What depends on the `weights` gains their leading axis.
 
-        The constant makes the density that of the label in its own units.
+        The constant makes the density that of the label in its own units. Padding has a `mask` of
+        zero and a label that may be zero, and its targets and formulas must still be finite.
         """
 
     @abstractmethod
@@ -215,7 +225,12 @@ class Likelihood(ABC):
         Under a canonical link the curvature ignores the label, and this is exact.
         """
         labels = self.sample(z, weights, torch.Generator().manual_seed(0))
-        return self.curvature(z, Targets(labels, torch.ones_like(z))) / self.dispersion(weights)
+        information = torch.empty_like(z)
+        for draw, own in enumerate(labels):
+            parameters = {name: weights[name][draw, None] for name in self.parameters}
+            targets, _ = self.targets(own, torch.ones_like(own), parameters)
+            information[draw, None] = targets.weight * self.curvature(z[draw, None], targets)
+        return information
 
     def flipped(self, labels: Tensor) -> Tensor | None:
         """Encoded labels as they would be if recorded the wrong way round, where that can be."""
@@ -233,6 +248,10 @@ class Likelihood(ABC):
         covered = rows["label"].between(rows["lower"], rows["upper"])
         overall = {"rmse": math.sqrt(squares.mean()), "coverage_90": float(covered.mean())}
         return overall, {"rmse": squares.groupby(rows["task"]).mean() ** 0.5}
+
+    def misfit(self, rows: pd.DataFrame) -> str | None:
+        """A warning, if these rows show that the likelihood does not suit their labels."""
+        return None
 
     def calibration(self, rows: pd.DataFrame) -> calibration.Curve:
         """What was predicted, against what was observed."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ldr.errors import LDRError
 from ldr.likelihoods import calibration
 from ldr.likelihoods.base import Likelihood, LogNormal, Targets, Weights
 from ldr.likelihoods.mixture import NormalMixture
@@ -32,6 +33,10 @@ class Gaussian(Likelihood):
     parameters: ClassVar = {"noise": LogNormal(0.7, 1.5, floor=1e-4)}
     without_signal: ClassVar = {"noise": 1.0}
     saved_as = "real", "NumericLabel"
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.centre) and 0 < self.scale < math.inf):
+            raise LDRError(f"centre must be finite, and scale above zero; got {self}.")
 
     @classmethod
     def fit(cls, table: Table, column: str, positive: str | None) -> Self:

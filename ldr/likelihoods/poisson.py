@@ -1,8 +1,10 @@
 """Counts."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,22 +15,26 @@ from ldr.likelihoods.base import Likelihood, Targets, Weights
 from ldr.likelihoods.mixture import NormalMixture
 from ldr.likelihoods.quadrature import average, normal_points
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _LARGEST_LOGIT = 35.0  # past which float64 cannot count in ones
 _ORDER = 24
 _FEWEST_EVENTS = 10
+_LEAST_COVERAGE, _FALSE_ALARMS = 0.85, 0.001
 
 
 @dataclass(frozen=True)
 class Poisson(Likelihood):
     """y ~ Poisson(exp(z))."""
 
-    name, support, logit_name = "poisson", "a whole number of zero or more", "log rates"
+    name, support, logit_name = "poisson", "a whole number from 0 to 1e12", "log rates"
     pseudo_labels = 0.0, 1.0
     solver_steps = 10  # Newton's method lowers a log rate that is too high by about one a step
     trust_radius = 4.0  # and raises one that is too low by about the count
 
     def supports(self, labels: Tensor) -> Tensor:
-        return (labels >= 0) & (labels % 1 == 0)
+        return (labels >= 0) & (labels <= 1e12) & (labels % 1 == 0)
 
     def base_logit(self, labels: np.ndarray) -> float:
         return math.log(self.base_rate(labels))
@@ -86,6 +92,16 @@ class Poisson(Likelihood):
             return None
         return f"the counts must add up to about {_FEWEST_EVENTS}, and the run's are fewer"
 
+    def misfit(self, rows: pd.DataFrame) -> str | None:
+        covered = rows["label"].between(rows["lower"], rows["upper"])
+        if special.bdtr(covered.sum(), len(rows), _LEAST_COVERAGE) > _FALSE_ALARMS:
+            return None
+        return (
+            f"The 90% intervals hold only {covered.mean():.0%} of {len(rows):,} counts, which vary "
+            "more than a Poisson's. The model fits that variation, so its predictions can be far "
+            "off. Try likelihood=gaussian on log(1 + count)."
+        )
+
     def linear_baseline(self, rows: int) -> Any:
         from sklearn.linear_model import PoissonRegressor
 
@@ -102,7 +118,7 @@ class Poisson(Likelihood):
 
 def _rate(z: Tensor) -> Tensor:
     """exp(z), kept finite so that a row of padding still counts for nothing."""
-    return z.clamp(None, _LARGEST_LOGIT).exp()
+    return z.clamp(max=_LARGEST_LOGIT).exp()
 
 
 def _cdf(count: Tensor, mean: Tensor, std: Tensor) -> Tensor:

@@ -48,11 +48,15 @@ class Predictive:
         return lower, upper
 
     def log_prob(self, labels: Tensor) -> Tensor:
-        """The log probability, or log density, of each row's label."""
+        """The log probability, or log density, of each row's label. That of a NaN is NaN."""
         mean = self.logits.mean
+        if not isinstance(labels, Tensor):
+            raise LDRError(f"labels must be a tensor; got {type(labels).__name__}.")
         if labels.shape != mean.shape[1:]:
             raise LDRError(f"labels must have the shape [{mean.shape[1]}]; got {[*labels.shape]}.")
-        encoded = self.likelihood.standardise(labels.detach().to(mean))
+        labels = labels.detach().to(mean)
+        self.likelihood.check(labels)
+        encoded = self.likelihood.standardise(labels)
         each = self.likelihood.log_density(self.logits, self.weights, encoded)
         return (torch.logsumexp(each, dim=0) - math.log(len(each))).to(self.dtype)
 

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ldr.errors import LDRError, check_at_least
+from ldr.errors import LDRError
 from ldr.inference.arithmetic import full_precision
 from ldr.inference.heads import Design, HeadInference
 from ldr.likelihoods import likelihood_class
@@ -41,7 +42,7 @@ class Posterior(NamedTuple):
     """A Gaussian over each task's weights, of which the last is the intercept. All in float64."""
 
     task: Tensor
-    """[tasks]: their ids, in increasing order."""
+    """[tasks]: their ids, which `condition` gives in increasing order."""
     mean: Tensor
     """[tasks, in_features + 1]"""
     root: Tensor
@@ -85,7 +86,8 @@ class BayesianHead(nn.Module):
         solver: str = ModelSettings.solver,
     ) -> None:
         super().__init__()
-        check_at_least("in_features", in_features, 0)
+        if not isinstance(in_features, int | Integral) or in_features < 0:
+            raise LDRError(f"in_features must be an integer of at least 0; got {in_features!r}.")
         if not isinstance(likelihood, Likelihood):
             likelihood = likelihood_class(likelihood)()
         self.in_features = in_features
@@ -165,7 +167,10 @@ class BayesianHead(nn.Module):
         known = Posterior(*(part.to(features.device) for part in posterior))
         heads = self._prior_of(task.unique(), weights)
         seen = torch.isin(heads.task, known.task)
-        places = torch.searchsorted(known.task, heads.task[seen])
+        ids, order = known.task.sort()  # posteriors may have been joined
+        if (twice := ids[1:][ids.diff() == 0]).numel():
+            raise LDRError(f"This posterior has task {int(twice[0])} more than once.")
+        places = order[torch.searchsorted(ids, heads.task[seen])]
         heads.mean[seen], heads.root[seen] = known.mean[places], known.root[places]
 
         mean, variance = heads.mean.new_empty(2, 1, len(task))
@@ -219,13 +224,8 @@ class BayesianHead(nn.Module):
         self._check(features, task=task, labels=labels)
         likelihood, device = self.likelihood, features.device
         task, labels = task.to(device, torch.long), labels.detach().to(device, torch.float64)
+        likelihood.check(labels)
         present = ~labels.isnan()
-        if (bad := (present & ~likelihood.supports(labels)).nonzero()).numel():
-            row = int(bad[0])
-            raise LDRError(
-                f"labels[{row}] is {labels[row]:g}, but with likelihood={likelihood.name!r} a "
-                f"label is {likelihood.support}."
-            )
         return features[present], task[present], likelihood.standardise(labels[present])
 
     def _check(self, features: Tensor, **by_row: Tensor) -> None:

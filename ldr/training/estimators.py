@@ -23,6 +23,7 @@ from ldr.data.io.reader import read_table
 from ldr.data.layouts import layout_of
 from ldr.data.layouts.classes import exactly_one
 from ldr.errors import LDRError, listing
+from ldr.likelihoods import likelihood_class
 from ldr.likelihoods.gaussian import Gaussian
 from ldr.settings import ModelSettings, TrainerSettings, check, documented, setting, values
 from ldr.training import accelerator, defaults, runner
@@ -144,14 +145,19 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return pd.concat(copies, ignore_index=True)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class LDRRegressor(RegressorMixin, _Estimator):
     """A regressor for many related tasks. X is as for `LDRClassifier`."""
+
+    likelihood: str = setting(Gaussian.name, "of the labels: any that is not binary")
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Train on the rows of X and their numeric labels."""
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, np.float64)
-        self._fit(frame.assign(**{_LABEL: target}), likelihood=Gaussian.name)
+        if likelihood_class(self.likelihood).binary:
+            raise LDRError(f"For likelihood={self.likelihood!r}, use LDRClassifier.")
+        self._fit(frame.assign(**{_LABEL: target}), likelihood=self.likelihood)
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:

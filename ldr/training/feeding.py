@@ -17,7 +17,7 @@ import torch
 from lightning import Trainer
 from numpy.typing import NDArray
 
-from ldr.data.batching import BatchStream
+from ldr.data.batching import BatchStream, FollowsTheStep
 from ldr.data.examples import Examples
 from ldr.data.io.loaders import read_samples
 from ldr.data.layouts import layout_of
@@ -105,7 +105,7 @@ def _parts(rows: NDArray[np.int64], context: DistributedContext) -> Iterator[NDA
     return (own & (numbers == number) for number in np.unique(numbers))
 
 
-class _Stream:
+class _Stream(FollowsTheStep):
     """The batches of a data module that the Trainer was not given, and so does not ask for them."""
 
     def __init__(self, data: TaskDataModule) -> None:
@@ -140,7 +140,8 @@ def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
         if integers and not data.dataset.schema.likelihood.binary:
             log.warning(
                 "The labels are integers with more than two values, and are taken as numbers. "
-                'For classes, fit on TaskDataModule.from_datasets(..., classes="label").'
+                'For classes, fit on TaskDataModule.from_datasets(..., classes="label"). '
+                "For counts, give that a likelihood."
             )
     data.trainer = trainer
     sources[0].instance, sources[1].instance = _Stream(data), data.val_dataloader()

@@ -17,7 +17,11 @@ from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 # Warnings for a Trainer's author, on which the user of a command or an estimator cannot act.
-_NOT_THE_USERS = ("GPU available but not used", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+_NOT_THE_USERS = (
+    "GPU available but not used",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"Found \d+ module\(s\) in eval mode",  # which is how part of a backbone is frozen
+)
 
 
 def fit(

@@ -66,7 +66,8 @@ def test_its_samples_have_its_density_and_its_moments(likelihood, rng):
     ratios = (log_prob(likelihood, z + 0.2, labels) - log_prob(likelihood, z, labels)).exp()
     assert ratios.mean().item() == pytest.approx(1, abs=0.01)
     information = likelihood.information(z[None], weights).mean().item()
-    assert ratios.log().var().item() / 0.2**2 == pytest.approx(information, rel=0.05)
+    score = (log_prob(likelihood, z + 0.01, labels) - log_prob(likelihood, z - 0.01, labels)) / 0.02
+    assert score.var().item() == pytest.approx(information, rel=0.05)
     mean, _ = likelihood.moments(NormalMixture(z[None, :1], 0 * z[None, :1]), weights)
     assert labels.mean().item() == pytest.approx(mean.item(), abs=0.03)
 
@@ -95,7 +96,8 @@ def test_the_kernels_solve_it_as_torch_does(likelihood, posterior, shape):
 
 
 def test_from_training_to_the_report(likelihood):
-    task, x = torch.arange(12).repeat(40), torch.randn(480, dtype=torch.float64)
+    # The tasks differ in length, so that batches have padding.
+    task, x = torch.randint(12, (480,)), torch.randn(480, dtype=torch.float64)
     z = x + torch.randn(12, dtype=torch.float64)[task]
     labels, test = simulated(likelihood, z), np.arange(480) >= 300
     rows = {"task": task, "x": x, "label": labels, "split": np.where(test, "test", "train")}

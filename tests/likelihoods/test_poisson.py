@@ -7,11 +7,13 @@ import torch
 from scipy import optimize, stats
 
 import ldr
+from ldr.data.io.reader import read_table
+from ldr.evaluation.scores import evaluate
 from ldr.likelihoods.mixture import NormalMixture
 from ldr.likelihoods.poisson import Poisson
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn import BayesianHead
-from tests.support import prepared
+from tests.support import fit, prepared
 
 
 @pytest.mark.parametrize("mean", [-4.0, 0.0, 2.5, 9.0])
@@ -39,7 +41,18 @@ def test_heads_reach_counts_far_above_the_prior(solver, posterior):
     assert head.loss(*rows).item() == pytest.approx(-found.evidence.mean().item(), rel=0.01)
 
 
-@pytest.mark.parametrize("bad", ["-1", "2.5", "many"])
+@pytest.mark.parametrize("overdispersed", [False, True])
+def test_scoring_warns_of_counts_that_vary_too_much(overdispersed, rng, caplog):
+    x, split = rng.standard_normal(400), np.repeat(["train", "test"], 200)
+    rates = np.exp(3 + 0.5 * x) * (rng.exponential(size=400) if overdispersed else 1)
+    rows = pd.DataFrame({"task": np.arange(400) % 5, "x": x, "split": split})
+    rows["label"] = rng.poisson(rates)
+    model = fit(rows, data={"likelihood": "poisson"}, features=0, hidden=None).fitted
+    evaluate(model, read_table(rows))
+    assert ("vary more than a Poisson's" in caplog.text) == overdispersed
+
+
+@pytest.mark.parametrize("bad", ["-1", "2.5", "many", "1e18"])
 def test_a_label_that_is_no_count_is_refused_by_its_row(bad):
     rows = pd.DataFrame({"task": "a", "x": range(5), "label": [0, 3, bad, 1, 7]})
     rows.to_csv("rows.csv", index=False)

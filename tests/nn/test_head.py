@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 
+import jaxtyping
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from ldr import LDRError
 from ldr.inference.kernels import USED
 from ldr.likelihoods import LIKELIHOODS, likelihood_class
-from ldr.nn import BayesianHead, Gaussian
+from ldr.nn import BayesianHead, Gaussian, Posterior
 from tests.support import python
 
 EVERY_LIKELIHOOD = pytest.mark.parametrize("likelihood", LIKELIHOODS)
@@ -205,6 +206,44 @@ def test_features_too_large_for_a_few_solver_steps_are_pointed_out():
 def test_bad_rows_are_refused(change, message):
     with pytest.raises(LDRError, match=message):
         BayesianHead(3).condition(*change(*rows()))
+
+
+@EVERY_LIKELIHOOD
+def test_the_predictive_refuses_a_label_that_cannot_occur_and_passes_on_a_missing_one(likelihood):
+    head, (features, task, labels) = BayesianHead(3, likelihood), rows(likelihood)
+    predictive = head.predict(head.condition(features, task, labels), features, task)
+    labels[2] = torch.nan
+    assert predictive.log_prob(labels).isnan().nonzero().tolist() == [[2]]
+    labels[5] = -torch.inf
+    with pytest.raises(LDRError, match=r"labels\[5\] is -inf"):
+        predictive.log_prob(labels)
+    with pytest.raises(LDRError, match="labels must be a tensor"):
+        predictive.log_prob(labels.numpy())
+
+
+def test_posteriors_are_saved_and_joined_but_hold_a_task_once():
+    head, (features, task, labels) = shaken(3), rows()
+    whole = head.condition(features, task, labels)
+    parts = [head.condition(features[x], task[x], labels[x]) for x in (task > 0, task <= 0)]
+    torch.save(Posterior(*map(torch.cat, zip(*parts, strict=True)))._asdict(), "posterior.pt")
+    joined = Posterior(**torch.load("posterior.pt"))
+    found, expected = (head.predict(x, features, task).mean for x in (joined, whole))
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(LDRError, match="task -7 more than once"):
+        head.predict(Posterior(*(torch.cat([x, x]) for x in whole)), features, task)
+
+
+@pytest.mark.parametrize("size", [-1, 3.5, None])
+def test_a_bad_size_is_refused(size):
+    jaxtyping.config.update("jaxtyping_disable", True)  # as it is for users
+    with pytest.raises(LDRError, match="in_features must be an integer"):
+        BayesianHead(size)
+
+
+@pytest.mark.parametrize("units", [(0, 0), (0, -1), (math.nan, 1)])
+def test_bad_units_are_refused(units):
+    with pytest.raises(LDRError, match="centre must be finite, and scale above zero"):
+        Gaussian(*units)
 
 
 @pytest.mark.parametrize(

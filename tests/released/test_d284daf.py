@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from torch import nn
 
 import ldr
@@ -76,6 +77,7 @@ def test_every_key_keeps_its_default(line):
     assert {key: now.get(key, "missing") for key in KEYS[line]} == KEYS[line]
 
 
+@pytest.mark.filterwarnings("error:.*not resumable")
 @pytest.mark.parametrize(
     ("name", "rows"), [("tanh", BINARY), ("soft", NUMERIC), ("custom", BINARY)]
 )
@@ -103,6 +105,21 @@ def test_an_unfinished_run_resumes_from_its_command_or_its_config(by_file, capsy
     assert main(["train", *words.split(), "resume=true"]) == 0
     assert "from step 12 of 20" in capsys.readouterr().out
     assert_predicts(ldr.load("run"), "command", tolerance=0.02)
+
+
+def test_a_setting_that_a_run_did_not_record_had_its_default(capsys):
+    shutil.copytree(SAVED / "run", "run")
+    shutil.copy(SAVED / "binary.csv", ".")
+    checkpoint = next(Path("run").rglob("*.ckpt"))
+    contents = torch.load(checkpoint)
+    (record,) = (x for x in contents.values() if isinstance(x, dict) and "digests" in x)
+    assert "  direct_inputs: 48\n" in record["settings"]
+    record["settings"] = record["settings"].replace("  direct_inputs: 48\n", "")
+    torch.save(contents, checkpoint)
+    words = ["train", "--config-dir", "run", "--config-name", "config", "resume=true"]
+    assert main([*words, "model.direct_inputs=47"]) == 2
+    assert "model.direct_inputs is 47, and was 48" in capsys.readouterr().err
+    assert main(words) == 0
 
 
 def unpickled(name):

@@ -11,6 +11,7 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from torch import nn
 
 import ldr
 from tests.support import table
@@ -67,6 +68,8 @@ def test_every_check_of_check_estimator(estimator, check):
 @pytest.mark.filterwarnings("error")
 def test_a_fit_draws_no_warning_and_hides_none_of_lightnings(monkeypatch):
     ldr.LDRClassifier("task", **SMALL).fit(*xy())
+    frozen = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4).eval())
+    ldr.LDRClassifier("task", backbone=frozen, max_steps=5).fit(*xy())
 
     def warn(_):
         warnings.warn_explicit("Look at this", UserWarning, "", 0, module="lightning.pytorch")
@@ -74,3 +77,13 @@ def test_a_fit_draws_no_warning_and_hides_none_of_lightnings(monkeypatch):
     monkeypatch.setattr(ldr.LDRModule, "on_train_epoch_start", warn)
     with pytest.raises(UserWarning, match="Look at this"):
         ldr.LDRClassifier("task", **SMALL).fit(*xy())
+
+
+def test_the_regressor_takes_counts_but_not_classes(rng):
+    x = rng.uniform(-1, 1, (400, 1))
+    counts = rng.poisson(np.exp(2 + 2 * x[:, 0]))
+    regressor = ldr.LDRRegressor(likelihood="poisson", features=0, max_steps=60)
+    mean, std = clone(regressor).fit(x, counts).predict([[0.0], [0.8]], return_std=True)
+    np.testing.assert_allclose([mean, std**2], np.exp([[2, 3.6]] * 2), rtol=0.1)
+    with pytest.raises(ldr.LDRError, match="use LDRClassifier"):
+        regressor.set_params(likelihood="bernoulli").fit(x, counts > 5)

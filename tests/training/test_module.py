@@ -126,3 +126,9 @@ def test_running_out_of_memory_names_the_setting_to_lower(place, failure, messag
     monkeypatch.setattr(Network, place, failure)
     with pytest.raises(ldr.LDRError, match=message):
         fit(FRAME, steps=1, solver="torch")
+
+
+@pytest.mark.parametrize("public", [ldr.LDRModule, ldr.TaskDataModule])
+def test_an_unknown_argument_is_refused_in_the_name_of_the_public_class(public):
+    with pytest.raises(TypeError, match=f"{public.__name__}.*'hiden'"):
+        public(hiden=3)

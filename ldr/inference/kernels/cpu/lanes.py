@@ -93,7 +93,7 @@ extend(operator.gt, operator.gt, MASK)
 extend(operator.and_, operator.and_)
 extend(abs, Vector.abs)
 extend(max, Vector.clamp)
-extend(min, lambda x, most: x.clamp(most=most))
+extend(min, lambda x, most: x.clamp(max=most))
 extend(any, Vector.any, types.boolean)
 for _name in ("sqrt", "exp", "log", "tanh"):
     extend(getattr(math, _name), getattr(Vector, _name))

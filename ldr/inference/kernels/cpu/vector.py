@@ -35,7 +35,7 @@ class Vector:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: Any = None
     ) -> Any:
-        return getattr(args[0], function.__name__)(*args[1:])
+        return getattr(args[0], function.__name__)(*args[1:], **(kwargs or {}))
 
     @property
     def single(self) -> bool:
@@ -102,10 +102,10 @@ class Vector:
         chosen = self.builder.select(condition.value, self.value, self.like(other).value)
         return Vector(self.builder, chosen)
 
-    def clamp(self, least: Any = None, most: Any = None) -> "Vector":
+    def clamp(self, min: Any = None, max: Any = None) -> "Vector":
         """A NaN stays a NaN."""
-        x = self if least is None else self.like(least).where(self < least, self)
-        return x if most is None else x.like(most).where(x > most, x)
+        x = self if min is None else self.like(min).where(self < min, self)
+        return x if max is None else x.like(max).where(x > max, x)
 
     def shuffle(self, lanes: Sequence[int]) -> "Vector":
         order = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(lanes))
@@ -152,13 +152,13 @@ class Vector:
         return tail.where(self < 0, 1) / (1 + tail)
 
     def log_sigmoid(self) -> "Vector":
-        return self.clamp(most=0) - (-self.abs()).exp()._log1p_of_fraction()
+        return self.clamp(max=0) - (-self.abs()).exp()._log1p_of_fraction()
 
     def tanh(self) -> "Vector":
         return 1 - 2 / (1 + (2 * self).exp())
 
     def normal_cdf(self) -> "Vector":
-        distance = self.abs().clamp(most=_FURTHEST)
+        distance = self.abs().clamp(max=_FURTHEST)
         ratio = (4 / (4 + distance) - 0.65)._approximate(_tail_ratio, 0.35, 13)
         tail = (-0.5 * self * self).exp() * ratio
         return tail.where(self < 0, 1 - tail)
