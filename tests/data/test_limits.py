@@ -79,6 +79,7 @@ def print_growth(path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of a process")
 @pytest.mark.parametrize("shape", [(400_000, 10), (2000, 1000)], ids=["tall", "wide"])
+@pytest.mark.slow
 def test_below_the_limits_reading_takes_a_few_times_the_files_size(shape):
     x = pd.DataFrame(np.random.default_rng(0).integers(10_000, 100_000, shape)).add_prefix("x")
     x = x.assign(task=x.index // 4, label=x.index % 2)

@@ -99,6 +99,7 @@ def test_two_ranks_do_the_work_of_one_between_them():
     assert first["val"].item() == second["val"].item() == pytest.approx(loss, 1e-5)
 
 
+@pytest.mark.slow
 def test_under_slurm_one_ranks_signal_saves_the_run_and_trainer_devices_finishes_it(capfd):
     ROWS.to_csv("rows.csv", index=False)
     stops = [(None, None), (20, signal.SIGTERM)]

@@ -14,6 +14,7 @@ def teacher(seed=1, **settings):
     return Teacher(inputs=4, hidden=4, features=2, **settings).sample(seed)
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_probability():
     """On average over environments, which is all that a Bayesian interval promises."""
     coverages = []
