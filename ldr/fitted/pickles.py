@@ -22,20 +22,27 @@ from ldr.nn.encoders.built_in import ConvNet, WideNet
 from ldr.nn.network import Network
 from ldr.nn.store import HeadStore, packed_sizes
 
-# The first release pickled a model's own objects. These stand in for its classes that have gone.
-_FIRST_RELEASE: dict[str, dict[str, type]] = {
-    "ldr.data.array_input": {"ArrayInput": ArrayInput},
-    "ldr.data.features": {"Numeric": Numeric, "Category": Category},
-    "ldr.data.labels": {"BinaryLabel": Bernoulli, "NumericLabel": Gaussian},
-    "ldr.data.roles": {"Roles": SimpleNamespace},
-    "ldr.fitted.rivals": {"Rivals": SyntheticNegatives},
-    "ldr.fitted.store": {"HeadStore": SimpleNamespace},
-    "ldr.model.architecture": {"Architecture": SimpleNamespace},
-    "ldr.model.backbone": {"Backbone": nn.Module},
-    "ldr.model.built_in": {"ConvNet": ConvNet, "WideNet": WideNet},
-}
-for _name, _classes in _FIRST_RELEASE.items():
-    vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_classes)
+
+def stand_in(modules: dict[str, dict[str, type]]) -> None:
+    """Have pickle find these classes under names, in modules that have gone, that it saved."""
+    for name, classes in modules.items():
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
+
+
+# The first release pickled a model's own objects.
+stand_in(
+    {
+        "ldr.data.array_input": {"ArrayInput": ArrayInput},
+        "ldr.data.features": {"Numeric": Numeric, "Category": Category},
+        "ldr.data.labels": {"BinaryLabel": Bernoulli, "NumericLabel": Gaussian},
+        "ldr.data.roles": {"Roles": SimpleNamespace},
+        "ldr.fitted.rivals": {"Rivals": SyntheticNegatives},
+        "ldr.fitted.store": {"HeadStore": SimpleNamespace},
+        "ldr.model.architecture": {"Architecture": SimpleNamespace},
+        "ldr.model.backbone": {"Backbone": nn.Module},
+        "ldr.model.built_in": {"ConvNet": ConvNet, "WideNet": WideNet},
+    }
+)
 
 
 def to_payload(model: ModelState) -> dict[str, Any]:
@@ -51,11 +58,15 @@ def from_payload(kind: type[Any], payload: dict[str, Any], report: Any) -> Any:
     return replace(from_plain(kind, saved, payload["backbone"], payload["solver"]), report=report)
 
 
+def schema_from_first_release(old: Any) -> Schema:
+    """Today's schema, from one that holds the first release's fields."""
+    return Schema(layout_of(**vars(old.roles)), old.features, old.label, old.decimal)
+
+
 def from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
     """Today's fields of a model, from those that the first release pickled."""
     old = SimpleNamespace(**fields)
-    layout = layout_of(**vars(old.schema.roles))
-    schema = Schema(layout, old.schema.features, old.schema.label, old.schema.decimal)
+    schema = schema_from_first_release(old.schema)
     sizes = vars(old.inference.architecture)
     backbone = sizes["backbone"]
     network = Network.from_json(

@@ -20,7 +20,7 @@ from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.settings import DataSettings, takes, values
-from ldr.training import continuation, defaults, hardware, validation
+from ldr.training import continuation, defaults, hardware, pickles, validation
 
 
 class TaskDataModule(LightningDataModule):
@@ -51,6 +51,11 @@ class TaskDataModule(LightningDataModule):
         stream = self.dataset.schema.layout.stream
         self.task_rows = given.task_rows or stream.default_task_rows
         self.stream = stream(self.dataset.train, self.batch_rows, self.task_rows, self.seed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_given_batch_rows" not in state:  # pickled by the first release
+            state = pickles.data_from_first_release(state)
+        vars(self).update(state)
 
     @classmethod
     def from_datasets(  # type: ignore[override]  # the base's knows nothing of tasks

@@ -15,7 +15,7 @@ from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings, takes
-from ldr.training import feeding, hardware
+from ldr.training import feeding, hardware, pickles
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.loop import Loop
 from ldr.training.monitor import is_logging_step, publish
@@ -51,6 +51,15 @@ class LDRModule(LightningModule):
         self.checkpoints_hold_model = True
         """Whether one from the end of training has the heads too, and so waits for them."""
         self._stage: NoRun | Run = NoRun()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_stage" not in state:  # pickled by the first release
+            self._given, checkpoint = pickles.take_first_release(self)
+            self._stage = NoRun()
+            if checkpoint:
+                self._adopt(self._stage.restored(checkpoint, self._given))
+                self.position.data = checkpoint["state_dict"]["position"]
 
     @property
     def fitted(self) -> FittedModel:

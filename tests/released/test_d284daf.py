@@ -4,6 +4,7 @@ signatures.json   each public callable's parameters: the name, the kind and any 
 keys.json         each command's settings; those of `train` after the first are differences
 *.ckpt, run/      runs that were stopped at step 12 of 20, and one that finished
 *.pickle          a model with a custom LDR, one of images, and both estimators
+module.pickle     a fitted module that went on from `init`, its data, their answers, and a new one
 predictions.csv   of the same runs left to finish, and of the pickles
 """
 
@@ -148,3 +149,34 @@ def test_pickled_estimators_predict_and_are_fitted_again():
         np.testing.assert_allclose(regressor.predict(x), EXPECTED["regressor"], 1e-5)
         again = regressor.fit(x, NUMERIC["label"]).predict(x)
         np.testing.assert_allclose(again, EXPECTED["regressor"], 1e-3)
+
+
+def test_a_pickled_module_and_its_data_open_whole():
+    rows = BINARY.assign(task=BINARY["task"] + "x")
+    for saved in unpickled("module"):
+        module, data = saved["module"], saved["data"]
+        found = module.fitted.predict(rows)["prediction"]
+        np.testing.assert_allclose(found, saved["predictions"], 1e-5)
+        curve = data.holdout_curve(module.fitted)["log_loss"]
+        np.testing.assert_allclose(curve, saved["holdout_curve"], 1e-3)
+
+        fitter = trainer(2)
+        fitter.fit(module, data)
+        fitter.save_checkpoint("again.ckpt")
+        again = ldr.LDRModule.load_from_checkpoint("again.ckpt", backbone=custom())
+        pd.testing.assert_frame_equal(again.fitted.predict(rows), module.fitted.predict(rows))
+
+
+def test_a_pickled_module_stands_at_its_last_draw():
+    module = unpickled("module")[0]["module"]
+    weights, draws = module.prior.weights(module.position), module.fitted.weights
+    for name in ("ldr.module.0.weight", "ldr.module.1.bias"):
+        torch.testing.assert_close(weights[name][0], draws[name][-1].float())
+
+
+def test_a_module_that_was_pickled_unfitted_trains_as_a_new_one_does():
+    old = unpickled("module")[0]["unfitted"]
+    new = ldr.LDRModule(hidden=3, features=2, draws=2, chains=1)
+    for module in (old, new):
+        trainer(4).fit(module, ldr.TaskDataModule(BINARY))
+    pd.testing.assert_frame_equal(old.fitted.predict(BINARY), new.fitted.predict(BINARY))
