@@ -24,7 +24,7 @@ from ldr.nn.store import HeadStore, packed_sizes
 
 
 def stand_in(modules: dict[str, dict[str, type]]) -> None:
-    """Have pickle find these classes under names, in modules that have gone, that it saved."""
+    """Let old pickles find these classes under their names in modules that have gone."""
     for name, classes in modules.items():
         vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
 

@@ -149,7 +149,7 @@ class LDRModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the chains' state and, at the end of training, the model."""
-        if self.checkpoints_hold_model and self._is_last_step:
+        if self.checkpoints_hold_model and self._run.needs_heads and self._is_last_step:
             self._solve_heads(self._training_data)
         checkpoint["ldr"] = self._run.to_checkpoint(self.checkpoints_hold_model)
 

@@ -23,6 +23,8 @@ from ldr.training.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
+_BACKBONE = "backbone.module."
+
 Structure = dict[str, Any]
 """The sizes that a run takes from its data, as a checkpoint holds them."""
 
@@ -86,7 +88,7 @@ class Run:
         saved, encoder = checkpoint["ldr"], network.encoder
         # The prior is centred on the weights that the run began with.
         tensors = checkpoint["state_dict"].items()
-        state = {k.removeprefix("backbone.module."): x for k, x in tensors if k != "position"}
+        state = {k.removeprefix(_BACKBONE): x for k, x in tensors if k.startswith(_BACKBONE)}
         encoder.restore(state, saved["structure"]["trained"])
         run = cls(saved["structure"], network, settings)
         run.sized_for = saved.get("sized_for", "cpu")

@@ -1,5 +1,7 @@
 """LDRModule under a stock Trainer."""
 
+import copy
+
 import pandas as pd
 import pytest
 import torch
@@ -132,3 +134,26 @@ def test_running_out_of_memory_names_the_setting_to_lower(place, failure, messag
 def test_an_unknown_argument_is_refused_in_the_name_of_the_public_class(public):
     with pytest.raises(TypeError, match=f"{public.__name__}.*'hiden'"):
         public(hiden=3)
+
+
+def test_a_subclass_keeps_its_own_tensors_apart_from_the_backbones():
+    class Counting(ldr.LDRModule):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.register_buffer("count", torch.zeros(()))
+
+    module, fitter = Counting(backbone="mlp", hidden=3, features=2, chains=1), trainer(2)
+    fitter.fit(module, ldr.TaskDataModule(table()))
+    module.count += 7
+    fitter.save_checkpoint("counting.ckpt")
+    again = Counting.load_from_checkpoint("counting.ckpt")
+    assert again.count == 7
+    pd.testing.assert_frame_equal(again.fitted.predict(table()), module.fitted.predict(table()))
+
+
+def test_a_copy_of_a_trainer_saves_the_fitted_model():
+    module, fitter = ldr.LDRModule(hidden=3, features=2, chains=1), trainer(2)
+    fitter.fit(module, ldr.TaskDataModule(table()))
+    copy.deepcopy(fitter).save_checkpoint("copy.ckpt")
+    again = ldr.LDRModule.load_from_checkpoint("copy.ckpt")
+    pd.testing.assert_frame_equal(again.fitted.predict(table()), module.fitted.predict(table()))
