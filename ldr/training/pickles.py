@@ -21,7 +21,7 @@ stand_in(
         "ldr.inference.ranks": {"Ranks": SimpleNamespace},
         "ldr.inference.step": {"Learner": SimpleNamespace, "Diagnostics": SimpleNamespace},
         "ldr.model.batch": {"Batch": SimpleNamespace},
-        "ldr.model.prior": {"Prior": nn.Module, "_Normal": SimpleNamespace},
+        "ldr.model.prior": {"Prior": nn.Module},
     }
 )
 
