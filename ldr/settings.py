@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Concatenate, ParamSpec
 
 from ldr.errors import LDRError, check_at_least, check_choice, check_seed
-from ldr.likelihoods import LIKELIHOODS
+from ldr.likelihoods import AUTO, LIKELIHOODS
 
 P = ParamSpec("P")
 
@@ -61,7 +61,7 @@ class PosteriorSettings:
     """The solver of the heads."""
 
     solver_steps: int | None = setting(
-        None, "steps on the heads in each step; by default 3, or 10 for counts", least=1, saved=True
+        None, "steps on the heads in each step; by default 3, or 4 for classes", least=1, saved=True
     )
 
 
@@ -151,6 +151,11 @@ class ColumnSettings:
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
     categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
     positive: str | None = verbatim(None, "which of two labels counts as 1")
+    levels: list[str] | None = verbatim(None, "[low,mid,high]: the labels' levels, in order")
+    trials: str | None = verbatim(None, "the column of trials, if labels are successes")
+    exposure: str | None = verbatim(None, "the column that counts are proportional to")
+    event: str | None = verbatim(None, "the column that is 1 for an event, 0 for a censored time")
+    weight: str | None = verbatim(None, "the column of row weights; 2 counts a row twice")
     decimal: str | None = verbatim(None, "the decimal mark, where that is in doubt")
     scale_arrays: bool = setting(True, "standardise arrays; false passes them on as they are")
     image_size: int | None = setting(
@@ -164,7 +169,7 @@ class DataSettings(BatchSettings, ColumnSettings):
 
     table: Any = setting(MISSING, "a data frame, a dict of arrays, or the path of a file or folder")
     _: KW_ONLY
-    likelihood: str = _choice("of the labels", "auto", *LIKELIHOODS)
+    likelihood: str = _choice("of the labels", *AUTO, *LIKELIHOODS)
     init: Any = verbatim(None, "an earlier run to go on learning from")
     monitor: str = _choice("the split that the validation loop scores", "val", "test")
     seed: int = setting(0, "fixes the batches, and which tasks are held out", least=0)
@@ -172,6 +177,9 @@ class DataSettings(BatchSettings, ColumnSettings):
     def __post_init__(self) -> None:
         check(self)
         self.positive = None if self.positive is None else str(self.positive)
+        if isinstance(self.levels, str):
+            raise LDRError(f"levels must be a list, from lowest to highest; got {self.levels!r}.")
+        self.levels = None if self.levels is None else [str(level) for level in self.levels]
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Score `ldr train`, on its defaults, beside tuned peers on a folder of tables.
 
-Each table is a CSV file with the columns task, split, label and any features. The peers need
+Each table is a CSV file with the columns task, split, label and any features. A column named
+trials, exposure or event is given that role. The peers take binary and Gaussian labels, and need
 `pip install ".[benchmark]"`. Results are appended to --results, and a rerun skips what is there.
 """
 
@@ -17,12 +18,14 @@ import pandas as pd
 from peers import PEERS, log_loss
 
 _DETERMINISTIC_PEERS = ("pooled linear", "separate linear", "GPBoost mixed")
+_ROLES = ("trials", "exposure", "event")
 
 
 def run_ldr(path: Path, seed: int, settings: list[str]) -> dict[str, float]:
     """The whole command in a process of its own, as a user would run it."""
     with tempfile.TemporaryDirectory() as out:
         words = ["train", f"data.path={path}", f"seed={seed}", f"out={out}", *settings]
+        words += [f"data.{role}={role}" for role in _ROLES if role in pd.read_csv(path, nrows=0)]
         process = subprocess.Popen([sys.executable, "-m", "ldr", *words], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -58,7 +61,14 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=["ldr", *PEERS], default=["ldr", *PEERS])
     parser.add_argument("--results", type=Path, default=Path("runs/accuracy.jsonl"))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for ldr train")
+    parser.add_argument(
+        "--likelihoods", nargs="+", default=[], metavar="TABLE=NAME", help="in place of auto"
+    )
     arguments = parser.parse_args()
+    named = {
+        table: [f"likelihood={name}"]
+        for table, name in (x.split("=") for x in arguments.likelihoods)
+    }
 
     needed = {"task", "split", "label"}
     paths = sorted(arguments.folder.glob("*.csv"))
@@ -68,9 +78,12 @@ def main() -> None:
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     arguments.results.touch()
 
+    def settings(table: str) -> list[str]:
+        return arguments.set + named.get(table, [])
+
     def records() -> list[dict]:
         every = map(json.loads, arguments.results.read_text().splitlines())
-        return [r for r in every if r["method"] != "ldr" or r["set"] == arguments.set]
+        return [r for r in every if r["method"] != "ldr" or r["set"] == settings(r["table"])]
 
     for seed in range(arguments.seeds):
         for path in paths:
@@ -81,7 +94,7 @@ def main() -> None:
                     continue
                 started = time.perf_counter()
                 if method == "ldr":
-                    job |= run_ldr(path, seed, arguments.set) | {"set": arguments.set}
+                    job |= run_ldr(path, seed, settings(path.stem)) | {"set": settings(path.stem)}
                 else:
                     job["log_loss"] = log_loss(method, pd.read_csv(path), seed)
                 job["seconds"] = time.perf_counter() - started

@@ -25,6 +25,7 @@ HOMES = {
     "capture": "steps",
     "throughput": "steps",
     "new_heads": "new_heads",
+    "likelihoods": "likelihoods",
     "race": "race",
     "peers": "tables",
     "versus": "tables",

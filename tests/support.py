@@ -19,6 +19,7 @@ from ldr.data.io.reader import read_table
 from ldr.inference.dynamics import Schedule, initial_state
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import likelihood_class
+from ldr.nn import BayesianHead
 from ldr.nn.encoders import TanhEncoder
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
@@ -96,11 +97,46 @@ def log_loss(model, frame):
     return -np.log(np.where(test["label"] == 1, p, 1 - p)).mean()
 
 
-def ragged(lengths, inputs=3, likelihood="bernoulli"):
+def medians(likelihood, dtype=torch.float64):
+    """One draw of its parameters, each at the median of its prior."""
+    priors = likelihood.parameters.items()
+    return {name: torch.tensor([prior.median], dtype=dtype) for name, prior in priors}
+
+
+def simulated(likelihood, z):
+    """Encoded labels at these logits. Classes get multiples of them."""
+    logits = z.reshape(1, -1)
+    if likelihood.outputs > 1:
+        logits = logits.unsqueeze(-1) * torch.linspace(-1, 1, likelihood.outputs)
+    labels = likelihood.sample(logits, medians(likelihood, z.dtype), torch.default_generator)
+    return labels.view_as(z)
+
+
+def head_for(name, *sizes, **settings):
+    """A `BayesianHead`, with three levels if its labels have levels."""
+    levels = {"levels": 3} if hasattr(likelihood_class(name), "levels") else {}
+    return BayesianHead(*sizes, name, **levels, **settings)
+
+
+def some_extras(likelihood, labels):
+    """Uneven weights, and whatever else suits these labels."""
+    uniform = torch.rand(2, *labels.shape, dtype=torch.float64)
+    own = {
+        "trials": labels + 1 + (9 * uniform[1]).floor(),
+        "exposure": 0.5 + uniform[1],
+        "event": (uniform[1] < 0.6).double(),
+    }
+    return {"weight": 0.2 + 2 * uniform[0]} | {
+        k: x for k, x in own.items() if k == likelihood.takes
+    }
+
+
+def ragged(lengths, inputs=3, likelihood="bernoulli", extras=False):
     owners = np.random.default_rng(0).permutation(np.repeat(np.arange(len(lengths)), lengths))
-    logits, weights = torch.zeros(1, len(owners)), {"noise": torch.ones(1)}
-    (labels,) = likelihood_class(likelihood)().sample(logits, weights, torch.default_generator)
-    return Tasks.group(torch.randn(len(owners), inputs), labels, owners, len(lengths))
+    likelihood = likelihood_class(likelihood)()
+    labels = simulated(likelihood, torch.zeros(len(owners)))
+    extras = some_extras(likelihood, labels) if extras else {}
+    return Tasks.group(torch.randn(len(owners), inputs), labels, owners, len(lengths), None, extras)
 
 
 def network(
@@ -119,6 +155,7 @@ def small_learner(
     chains=1,
     steps=2,
     solver="auto",
+    extras=False,
     **prior,
 ):
     """A learner, a state with nothing at its median, and ragged tasks for them."""
@@ -128,7 +165,7 @@ def small_learner(
     prior = ModelPrior(small, (0, 1, 2), len(lengths), **prior)
     learner = Learner(prior, Schedule(10, sampled=True, learning_rate=0.05))
     state = initial_state(0.5 * torch.randn(chains, prior.size))
-    return learner, state, ragged(lengths, likelihood=likelihood)
+    return learner, state, ragged(lengths, likelihood=likelihood, extras=extras)
 
 
 def on_torch(prior):

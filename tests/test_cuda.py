@@ -17,11 +17,19 @@ from ldr.inference.heads import POSTERIORS
 from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
 from ldr.likelihoods import LIKELIHOODS
-from ldr.nn import BayesianHead
 from ldr.nn.network import Network
 from ldr.training.step import log_posterior, step
 from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
-from tests.support import fit, log_loss, on_torch, small_learner, table, trainer
+from tests.support import (
+    fit,
+    head_for,
+    log_loss,
+    on_torch,
+    simulated,
+    small_learner,
+    table,
+    trainer,
+)
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -156,11 +164,8 @@ def test_a_backbone_trains_on_the_gpu_and_adapts_on_the_cpu():
 
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 def test_the_head_as_a_layer_agrees_with_the_cpu_under_autocast(likelihood):
-    head, task, labels = (
-        BayesianHead(8, likelihood),
-        torch.arange(300) % 20,
-        torch.rand(300).round(),
-    )
+    head, task = head_for(likelihood, 8), torch.arange(300) % 20
+    labels = head.likelihood.observed(simulated(head.likelihood, torch.zeros(300)))
 
     def results(features):
         loss = head.loss(features.requires_grad_(), task, labels)

@@ -62,7 +62,7 @@ def branches_on_a_likelihood(source):
         return []
 
     parts = (x for node in ast.walk(ast.parse(source)) for x in tested(node))
-    return [x for x in map(ast.unparse, parts) if names & set(re.findall(r"\w+", x))]
+    return [x for x in map(ast.unparse, parts) if names & set(re.findall(r"(?<!data\.)\b\w+", x))]
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_no_other_file_tests_a_likelihoods_name():
     assert found == {"ldr/theory/families.py": ["'gaussian'"]}  # a family of `ldr bounds`
 
 
-def test_only_its_file_and_the_registry_know_of_poisson():
-    knowing = [x.name for x in ROOT.glob("ldr/**/*.py") if b"poisson" in x.read_bytes().lower()]
-    assert sorted(knowing) == ["__init__.py", "poisson.py"]
+def test_only_the_likelihoods_know_of_weibull():
+    knowing = (x for x in ROOT.glob("ldr/**/*.py") if b"weibull" in x.read_bytes().lower())
+    assert {path.parent.name for path in knowing} == {"likelihoods"}
 
 
 def undocumented(tree, inherited):
@@ -107,6 +107,8 @@ def test_what_is_public_has_a_docstring():
         f"{path.name}: {name}"
         for path, tree in trees.items()
         for name in undocumented(tree, documented)
-        if not name.startswith("Vector.")  # whose methods are torch's of the same names
+        if not name.startswith(
+            ("Vector.", "Tangent.")
+        )  # whose methods are torch's of the same names
     ]
     assert missing == []

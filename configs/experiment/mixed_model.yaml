@@ -5,6 +5,7 @@ defaults:
   - override /posterior: laplace
   - override /hyperposterior: point
 
+likelihood: auto_gaussian
 model:
   covariance: full
   hyperprior: flat

@@ -33,7 +33,8 @@ def run(config: Adapt) -> None:
         metrics = {"adapted": report["status"].value_counts(sort=False).to_dict()}
         test = reading.layout.examples(table).by_split().get("test")
         if test is not None:
-            metrics = score(replace(adapted, schema=reading), test, "test", False).overall | metrics
+            scored = replace(adapted, schema=adapted.schema.with_layout(reading.layout))
+            metrics = score(scored, test, "test", False).overall | metrics
     with folders.claimed(out, config.overwrite, to_yaml(replace(config, out=str(out)))):
         write_text(out / folders.REPORT, terminal.as_csv(report.reset_index()))
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")

@@ -10,10 +10,9 @@ import pyarrow.parquet
 from ldr.cli import inputs, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
-from ldr.data.layouts.base import COLUMNS
 from ldr.files import replacing
 
-_COLUMNS = ["task", *COLUMNS, "known_task"]
+_COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
 
 
 def run(config: Predict) -> None:
@@ -70,6 +69,7 @@ def _holds_predictions(path: Path) -> bool:
 
 def _are_ours(columns: list[str]) -> bool:
     columns = columns[1:] if columns[:1] == ["file"] else columns
+    columns = [name for name in columns if not name.startswith("probability_")]
     tasks = [name.removeprefix("prediction_") for name in columns[:: len(_COLUMNS) - 1]]
     wide = [f"{name}_{task}" for task in tasks for name in _COLUMNS[1:]]
     return bool(columns) and columns in (_COLUMNS, wide)

@@ -35,6 +35,11 @@ class Saved(NamedTuple):
         """The kind of device whose default batches and steps the run keeps, wherever it goes on."""
         return self.record.get("sized_for", "cpu")
 
+    @property
+    def likelihood(self) -> str:
+        """The name of the run's."""
+        return yaml.safe_load(self.record["settings"])["likelihood"]
+
 
 def saved(out: Path) -> Saved | None:
     """What the folder's checkpoint says, if it has one."""

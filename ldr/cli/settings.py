@@ -93,6 +93,7 @@ class Train:
     ldr train                                      a demo on synthetic tasks
     ldr train data=table data.path=FILE out=RUN
     ldr train data=table data.path=FILE data.task=hospital data.label=died
+    ldr train data.path=FILE likelihood=negative_binomial data.exposure=days
     ldr train experiment=digits                    a demo on handwritten digits
     ldr train data.path=FOLDER_OF_IMAGES data.holdout_tasks=0.2
     ldr train data.path=FILE init=RUN              go on from an earlier run
@@ -122,6 +123,8 @@ class NewRows:
     path: str = declared(TableData, "path")
     task: str | None = verbatim(None, "the column of task ids; by default the run's")
     decimal: str | None = declared(TableData, "decimal")
+    trials: str | None = verbatim(None, "the column of trials; by default the run's")
+    exposure: str | None = verbatim(None, "the column of exposures; by default the run's")
 
 
 @dataclass
@@ -132,6 +135,10 @@ class LabelledRows(NewRows):
     labels: list[str] | None = verbatim(None, "[a,b]: a wide table's label columns")
     classes: str | None = verbatim(None, "the column of classes; by default the run's")
     split: str | None = verbatim(None, "the split column; empty to use every row")
+    event: str | None = verbatim(None, "the column of events; by default the run's")
+    weight: str | None = verbatim(
+        None, "the column of weights; by default the run's; empty for none"
+    )
 
 
 @dataclass

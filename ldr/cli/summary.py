@@ -20,7 +20,11 @@ def data(dataset: TaskDataset, source: str | None) -> None:
         f"{len(rows.table):,} {name.replace('all', 'train')}"
         for name, rows in dataset.splits.items()
     ]
-    skipped = f"; skipped {dataset.unlabelled:,} with no label" if dataset.unlabelled else ""
+    layout = dataset.schema.layout
+    lacking = (
+        "label" + " or no weight" * bool(layout.weight) + " or no trials" * bool(layout.trials)
+    )
+    skipped = f"; skipped {dataset.unlabelled:,} with no {lacking}" if dataset.unlabelled else ""
     item("Read", f"{source}: {', '.join(counts)} rows{skipped}")
     fewest, most = dataset.train.lengths.min(), dataset.train.lengths.max()
     sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
@@ -30,6 +34,10 @@ def data(dataset: TaskDataset, source: str | None) -> None:
 
     schema = dataset.schema
     item("Label", schema.layout.describe(schema.likelihood.describe(dataset.train.labels.numpy())))
+    if dataset.chosen_as:
+        item("", f"auto chose likelihood={schema.likelihood.name}, as {dataset.chosen_as}")
+    for role, column in layout.extra_columns.items():
+        item("", f"with the {role} in {column!r}")
 
     kinds: dict[str, list[str]] = {}
     for feature in dataset.schema.features:

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 _SCORES = {
     "log_loss": "log loss",
+    "weighted_log_loss": "weighted",
     "auc": "AUC",
     "accuracy": "accuracy",
     "rmse": "RMSE",
+    "concordance": "concordance",
     "coverage_90": "90% interval covers",
 }
 

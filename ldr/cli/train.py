@@ -55,8 +55,9 @@ def run(config: Train) -> None:
     custom = backbone if isinstance(backbone, nn.Module) else None
     init = load(folders.earlier_run(config.init, out), custom) if config.init else None
     data, built_in = _data(config, init)
+    if saved := resuming.saved(out) if config.resume else None:
+        data.follow(saved.likelihood)
     summary.data(data.dataset, _SOURCES.get(config.data.name))
-    saved = resuming.saved(out) if config.resume else None
     sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
     config = _resolved(config, out, topology, module, data, sized_for)
     record = resuming.record(config, data.dataset, init, sized_for)

@@ -72,7 +72,8 @@ class BatchStream(FollowsTheStep):
 
     def base_logit(self, likelihood: Likelihood) -> float:
         """The one logit that fits the batches' labels best."""
-        return likelihood.base_logit(self.tasks.labels.cpu().numpy())
+        extras = {name: extra.cpu() for name, extra in self.tasks.extras.items()}
+        return likelihood.base_logit(self.tasks.labels.cpu().numpy(), extras)
 
     def _buckets(self, batch_rows: int, task_rows: int) -> list[Bucket]:
         if self.tasks.overlap > 1:  # all the tasks on some rows, and not one task on them all

@@ -10,10 +10,10 @@ import pandas as pd
 from ldr.data.examples import Examples, distinct
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
-from ldr.data.schema import Schema, fit_features
+from ldr.data.schema import Schema, fit_features, labels_of
 from ldr.data.table import Table
 from ldr.errors import LDRError
-from ldr.likelihoods import fit_likelihood
+from ldr.likelihoods.choice import choose
 from ldr.ragged.tasks import Tasks
 from ldr.settings import DataSettings, values
 
@@ -38,6 +38,8 @@ class TaskDataset:
     left_out: dict[str, str]
     """Why a column is not a feature."""
     unlabelled: int
+    chosen_as: str | None = None
+    """Why `auto` chose the likelihood, if it did."""
 
 
 def prepare(
@@ -50,7 +52,7 @@ def prepare(
     layout = schema.layout if schema else layout_of(**values(settings, Layout)).resolved(table)
     examples = layout.examples(table)
     apart = held_out(examples, settings.holdout_tasks, settings.seed, seen)
-    layout.check(settings.likelihood, settings.positive, examples.tasks[apart])
+    layout.check(settings, examples.tasks[apart])
     splits = examples.where(~apart).by_split()
     rows = splits.get("train") or splits.get("all")
     if rows is None:
@@ -59,10 +61,15 @@ def prepare(
     ids, left_out = distinct(rows.tasks), dict[str, str]()
     splits = layout.scorable(splits, ids)
     if schema is None:
-        labels = rows.labels, rows.label_column
-        likelihood = fit_likelihood(settings.likelihood, *labels, settings.positive)
+        layout.reserved(table)  # which refuses a column with two roles
+        labels = replace(
+            labels_of(rows, layout), positive=settings.positive, levels=settings.levels
+        )
+        likelihood, reason = choose(settings.likelihood, labels)
         features, left_out = fit_features(rows.table, layout, settings)
         schema = Schema(layout, features, likelihood, table.decimal)
+    else:
+        schema, reason = schema.including(rows, ids.difference(list(seen))), None
 
     def encoded(part: Examples) -> Tasks:
         places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each
@@ -79,7 +86,9 @@ def prepare(
         _warn_of_leaks(schema, train)
     scored = {name: encoded(part) for name, part in splits.items() if part is not rows}
     unlabelled = len(table) - len(examples.table)
-    return TaskDataset(schema, list(ids), train, splits, scored, holdout, left_out, unlabelled)
+    return TaskDataset(
+        schema, list(ids), train, splits, scored, holdout, left_out, unlabelled, reason
+    )
 
 
 def _warn_of_leaks(schema: Schema, train: Tasks) -> None:

@@ -34,11 +34,6 @@ class Examples:
         return len(self.rows)
 
     @property
-    def label_column(self) -> str:
-        """The name of the one column of `labels`."""
-        return str(self.labels.frame.columns[0])
-
-    @property
     def for_training(self) -> NDArray[np.bool_]:
         """Marks the examples that may be learned from."""
         return self.splits.isin(("train", "all"))

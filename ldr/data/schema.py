@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,11 +16,13 @@ from ldr.data.encoding.columns import Category, Numeric, fit_codes, fit_feature
 from ldr.data.examples import Examples
 from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
+from ldr.data.layouts.base import Query
 from ldr.data.storage import allocate
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
+from ldr.likelihoods.labels import Labels
 from ldr.ragged.tasks import Indices, Tasks
 from ldr.settings import ColumnSettings
 
@@ -90,10 +93,28 @@ class Schema:
 
     def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
         """Encode the examples, and group them by the numbers of their tasks."""
-        labels = self.likelihood.encode(examples.labels, examples.label_column)
+        given = labels_of(examples, self.layout)
+        extras = {**given.extras, **self.likelihood.task_extras(examples.tasks)}
+        labels = self.likelihood.encode(replace(given, extras=extras)).float()
         rows = examples.rows if self.layout.shares_rows else None
-        inputs = self.inputs(examples.table, warn)
-        return Tasks.group(inputs, torch.tensor(labels, dtype=torch.float32), numbers, count, rows)
+        return Tasks.group(self.inputs(examples.table, warn), labels, numbers, count, rows, extras)
+
+    def including(self, examples: Examples, anew: pd.Index) -> "Schema":
+        """With the labels of the tasks `anew` encoded to suit their rows among these."""
+        likelihood = self.likelihood.including(labels_of(examples, self.layout), anew)
+        return replace(self, likelihood=likelihood)
+
+    def query(self, table: Table, known: pd.Index, tasks: Any = None) -> Query:
+        """A table's rows, made ready for a model of the `known` tasks to predict."""
+        extras = self.layout.extras_to_predict(table)
+        return Query(table, self.inputs(table), self.likelihood, extras, known, tasks)
+
+    def warn_of_lost_weights(self, reading: Layout, table: Table) -> None:
+        """Where rows are learned from without the weights that the earlier ones had."""
+        if self.layout.weight and reading.weight is None:
+            log.warning(
+                f"{table.source} has no column {self.layout.weight!r}, so each row weighs 1."
+            )
 
     def _locate(self, feature: Feature, table: Table) -> str:
         if not isinstance(feature, ArrayInput):
@@ -134,6 +155,12 @@ class Schema:
         return cls(layout_of(**saved["roles"]), features, likelihood, saved["decimal"])
 
 
+def labels_of(examples: Examples, layout: Layout) -> Labels:
+    """As a likelihood takes them."""
+    extras = {role: x[examples.rows] for role, x in layout.extras(examples.table).items()}
+    return Labels(examples.labels, examples.tasks, extras, wide=layout.shares_rows)
+
+
 def fit_features(
     table: Table, layout: Layout, settings: ColumnSettings
 ) -> tuple[list[Feature], dict[str, str]]:
@@ -151,7 +178,8 @@ def fit_features(
     usual = list(table.arrays) if table.images else table.names
     wanted = named("features") if chosen else usual
     if chosen and (clash := [name for name in wanted if name in reserved]):
-        raise LDRError(f"data.features lists {listing(clash)}: the task, label or split column.")
+        roles = ", ".join(["task", "label", *layout.extra_columns])
+        raise LDRError(f"data.features lists {listing(clash)}: the {roles} or split column.")
     skipped, levels = {*reserved, *named("ignore")}, named("categorical")
     fitted = {name: fit(name) for name in wanted if name not in skipped}
     kept = [feature for feature in fitted.values() if not isinstance(feature, str)]

@@ -130,12 +130,16 @@ class Table:
 
     def refuse(self, column: str, bad: ArrayLike, problem: str) -> NoReturn:
         """Raise an error about the first of the rows marked `bad`."""
+        raise LDRError(self.about(column, bad, problem))
+
+    def about(self, column: str, bad: ArrayLike, problem: str) -> str:
+        """A message that names the first of the rows marked `bad`, and shows its cell."""
         cells = self.frame[column][np.asarray(bad)]
         others = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
         # Stacked label columns are indexed by the column that each cell came from, too.
         name, row = cells.index[0] if cells.index.nlevels == 2 else (column, cells.index[0])
         cell = listing(cells.iloc[:1])
-        raise LDRError(f"{self.location(name)}, row {row}{others}: {cell} {problem}")
+        return f"{self.location(name)}, row {row}{others}: {cell} {problem}"
 
     def text(self, column: str) -> pd.Series:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""

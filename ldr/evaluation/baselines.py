@@ -7,66 +7,22 @@ from itertools import product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from threadpoolctl import threadpool_limits
 
+from ldr.evaluation.fitters import Fitter, fitter
+from ldr.evaluation.rows import FITTING_CELLS, TUNING_CELLS, Array, Rows
 from ldr.likelihoods.base import Likelihood
-from ldr.nn.predictor import slices
 from ldr.progress import Progress
-from ldr.ragged.tasks import Indices, Tasks
-
-Array = NDArray[np.float64]
+from ldr.ragged.tasks import Indices
 
 _FOLDS, _PROGRESS = 5, 1e-4
 _FACTORS = 4, 2  # a coarse search, and then a fine one
-_WIDEST_FOR_TREES = 256
-# Rows times inputs: in a sample to tune on, and in any one fit.
-_TUNING_CELLS, _FITTING_CELLS, _NARROWEST = 1 << 19, 1 << 24, 16
-_FEWEST_TUNING_ROWS = 2000
+_WIDEST_FOR_TREES, _MOST_OUTPUTS_FOR_TREES = 256, 10
 _MOST_CLASS_CELLS = 1 << 28
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Examples of `tasks`, which index like an array. Their inputs are fetched only when needed."""
-
-    tasks: Tasks
-    examples: Indices
-    owners: Indices
-    labels: Array
-
-    @classmethod
-    def of(cls, tasks: Tasks, classes: bool) -> "Rows":
-        """All the examples. Among `classes`, the label is the number of the class."""
-        owners = np.empty(len(tasks.order), np.int64)
-        owners[tasks.order] = tasks.owners
-        labels = owners if classes else tasks.labels.numpy()
-        return cls(tasks, np.arange(len(owners)), owners, labels.astype(float))
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, key: Any) -> "Rows":
-        return Rows(self.tasks, self.examples[key], self.owners[key], self.labels[key])
-
-    @property
-    def shape(self) -> tuple[int]:
-        """By which scikit-learn knows an array."""
-        return (len(self),)
-
-    @property
-    def inputs(self) -> Array:
-        """With a column of ones."""
-        inputs = self.tasks.inputs.numpy()[self.tasks.rows_of(self.examples)]
-        return np.c_[inputs, np.ones(len(inputs))]
-
-    def affordable(self, cells: int) -> int:
-        """How many rows have about so many inputs in all."""
-        return max(cells // max(self.tasks.inputs.shape[1], _NARROWEST), _FEWEST_TUNING_ROWS)
 
 
 class Baseline(NamedTuple):
@@ -75,54 +31,29 @@ class Baseline(NamedTuple):
     description: str
     losses: Array
     predictions: Array
-    """The encoded label's mean; or, for classes, the true one's probability."""
+    """As the model's `prediction`; or, for classes, the true one's probability."""
 
 
 class _Tuned(NamedTuple):
-    """A model, and its errors in cross-validation."""
+    """A model, and what cross-validation found of it."""
 
     model: Any
     loss: float
-    rmse: float
+    nuisance: Array
 
 
 @dataclass(eq=False, repr=False)
 class _BaseRate(BaseEstimator):
     """The same answer for every row. The other baselines change how it is found."""
 
-    likelihood: Likelihood
-    classes: int = 0
+    fitter: Fitter
 
     def fit(self, rows: Rows) -> Self:
         self.train_ = rows
         return self
 
     def predict(self, rows: Rows) -> Array:
-        if not self.classes:
-            return np.full(len(rows), self.likelihood.base_rate(self.train_.labels))
-        counts = np.bincount(self.train_.owners, minlength=self.classes) + 1
-        return counts[rows.owners] / counts.sum()
-
-    def losses(self, rows: Rows, predictions: Array, rmse: float) -> Array:
-        labels = np.ones(len(rows)) if self.classes else rows.labels
-        return self.likelihood.baseline_losses(labels, predictions, rmse)
-
-    def _answers(self, model: Any, encode: Any, train: Rows, test: Rows) -> Array:
-        """Of a scikit-learn model. A blank row for each pseudo-label lets a sample lack a label."""
-        added = np.arange(self.classes) if self.classes else self.likelihood.pseudo_labels
-        inputs = encode(train)
-        stack = sparse.vstack if sparse.issparse(inputs) else np.vstack
-        blank = 0 * inputs[np.zeros(len(added), int)]
-        model.fit(stack([inputs, blank]), np.r_[train.labels, added])
-
-        def answer(rows: Rows) -> Array:
-            if not is_classifier(model):
-                return model.predict(encode(rows))
-            wanted = rows.owners if self.classes else 1
-            return model.predict_proba(encode(rows))[np.arange(len(rows)), wanted]
-
-        parts = slices(len(test), test.affordable(_TUNING_CELLS))
-        return np.concatenate([answer(test[part]) for part in parts])
+        return self.fitter.constant(self.train_, rows)
 
 
 @dataclass(eq=False, repr=False)
@@ -132,8 +63,7 @@ class _Linear(_BaseRate):
     scale: float = 0.2
 
     def predict(self, rows: Rows) -> Array:
-        model = self.likelihood.linear_baseline(len(self.train_))
-        return self._answers(model, lambda some: self.scale * some.inputs, self.train_, rows)
+        return self.fitter.linear(lambda some: self.scale * some.inputs, self.train_, rows)
 
 
 @dataclass(eq=False, repr=False)
@@ -142,12 +72,7 @@ class _Trees(_BaseRate):
     seed: int = 0
 
     def predict(self, rows: Rows) -> Array:
-        model, labels = self.likelihood.tree_baseline(), self.train_.labels
-        # Early stopping sets rows aside, and a classifier needs both labels among them.
-        rarest = min(labels.sum(), (1 - labels).sum()) if is_classifier(model) else len(labels)
-        model.set_params(max_iter=300, max_leaf_nodes=self.leaves, l2_regularization=5.0)
-        model.set_params(early_stopping=bool(rarest >= 20), random_state=self.seed % 2**32)
-        return self._answers(model, lambda some: some.inputs, self.train_, rows)
+        return self.fitter.trees(self.leaves, self.seed, self.train_, rows)
 
 
 @dataclass(eq=False, repr=False)
@@ -160,13 +85,13 @@ class _Separate(_BaseRate):
     def predict(self, rows: Rows) -> Array:
         answers, train = super().predict(rows), self.train_
         sizes = np.bincount(train.owners, minlength=len(train.tasks))
-        groups = (sizes.cumsum() - sizes) // train.affordable(_FITTING_CELLS // 8)
+        groups = (sizes.cumsum() - sizes) // train.affordable(FITTING_CELLS // 8)
         groups[sizes == 0] = -1
         for group in np.setdiff1d(groups[rows.owners], [-1]):
-            own = train[groups[train.owners] == group][: train.affordable(_FITTING_CELLS)]
-            asked, model = groups[rows.owners] == group, self.likelihood.linear_baseline(len(own))
+            own = train[groups[train.owners] == group][: train.affordable(FITTING_CELLS)]
+            asked = groups[rows.owners] == group
             blocks = partial(self._blocks, np.flatnonzero(groups == group))
-            answers[asked] = self._answers(model, blocks, own, rows[asked])
+            answers[asked] = self.fitter.linear(blocks, own, rows[asked])
         return answers
 
     def _blocks(self, tasks: Indices, rows: Rows) -> sparse.csr_matrix:
@@ -190,9 +115,10 @@ def baselines(
     count, rng = len(train.tasks) if classes else 0, np.random.default_rng(seed)
     train, width = train[rng.permutation(len(train))], train.tasks.inputs.shape[1]
     folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS
-    some = train[: train.affordable(_TUNING_CELLS // max(count, 1))]
-    most = train[: train.affordable(_FITTING_CELLS)]
-    if len(most) * width * count > _MOST_CLASS_CELLS:
+    fitting, outputs = fitter(likelihood, count), count or likelihood.outputs
+    some = train[: train.affordable(TUNING_CELLS // outputs)]
+    most = train[: train.affordable(FITTING_CELLS)]
+    if len(most) * width * outputs > _MOST_CLASS_CELLS:
         return {}
     sample = "" if len(most) == len(train) else f", on {len(most):,} rows"
 
@@ -204,8 +130,9 @@ def baselines(
         )
         found = search.fit(rows).cv_results_
         best = found["mean_test_loss"].argmin()
-        loss, rmse = found["mean_test_loss"][best], found["mean_test_square"][best] ** 0.5
-        return _Tuned(replace(model, **found["params"][best]), loss, rmse)
+        means = (x[best] for key, x in found.items() if key.startswith("mean_test_nuisance"))
+        loss, nuisance = found["mean_test_loss"][best], np.fromiter(means, float)
+        return _Tuned(replace(model, **found["params"][best]), loss, nuisance)
 
     def tuned(model: Any, rows: Rows, *scales: str) -> _Tuned:
         """Each scale in turn goes up or down by a factor, for as long as that helps."""
@@ -221,27 +148,27 @@ def baselines(
         return best
 
     def finished(description: str, best: _Tuned, rows: Rows) -> Baseline:
-        predictions = best.model.fit(rows).predict(test)
-        return Baseline(description, best.model.losses(test, predictions, best.rmse), predictions)
+        found = test, best.model.fit(rows).predict(test), best.nuisance
+        return Baseline(description, fitting.losses(*found), fitting.predictions(*found))
 
-    constant = searched(_BaseRate(likelihood, count), some)
+    constant = searched(_BaseRate(fitting), some)
     base = finished("the same answer for every row", constant, train)
     # Fits fail to converge only under penalties too weak to be chosen.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        best = tuned(_Linear(likelihood, count), some, "scale")
+        best = tuned(_Linear(fitting), some, "scale")
         if classes:
             each = finished(f"a linear model for each class{sample}", best, most)
             return {"base_rate": base, "separate": each}
         name = "one linear model for all tasks"
-        if width <= _WIDEST_FOR_TREES:
-            trees = searched(_Trees(likelihood, seed=seed), some, leaves=[4, 31])
+        if width <= _WIDEST_FOR_TREES and outputs <= _MOST_OUTPUTS_FOR_TREES:
+            trees = searched(_Trees(fitting, seed=seed), some, leaves=[4, 31])
             if trees.loss < best.loss:
                 name, best = "one set of boosted trees for all tasks", trees
         pooled = finished(name + sample, best, most)
         if progress:
             progress(1, 2)
         with threadpool_limits(1, "blas"):  # on these sparse fits, its threads only contend
-            best = tuned(_Separate(likelihood), _whole_tasks(train, rng), "intercept", "slope")
+            best = tuned(_Separate(fitting), _whole_tasks(train, rng), "intercept", "slope")
             each = finished("a linear model for each task", best, train)
     new = ~np.isin(test.owners, train.owners)
     each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
@@ -249,13 +176,14 @@ def baselines(
 
 
 def _errors(model: _BaseRate, rows: Rows) -> dict[str, float]:
-    predictions = model.predict(rows)
-    square = np.mean((rows.labels - predictions) ** 2)
-    return {"loss": model.losses(rows, predictions, square**0.5).mean(), "square": square}
+    answers = model.predict(rows)
+    nuisance = model.fitter.nuisance(rows, answers)
+    loss = np.average(model.fitter.losses(rows, answers, nuisance), weights=rows.weights)
+    return {"loss": float(loss)} | {f"nuisance {i}": x for i, x in enumerate(nuisance)}
 
 
 def _whole_tasks(train: Rows, rng: np.random.Generator) -> Rows:
     """A sample to tune on. The best penalty depends on a task's size, so none is cut short."""
     places = rng.permutation(len(train.tasks))[train.owners]
-    last = np.searchsorted(np.bincount(places).cumsum(), train.affordable(_TUNING_CELLS))
-    return train[places <= last][: train.affordable(_FITTING_CELLS // 2)]
+    last = np.searchsorted(np.bincount(places).cumsum(), train.affordable(TUNING_CELLS))
+    return train[places <= last][: train.affordable(FITTING_CELLS // 2)]

@@ -9,8 +9,9 @@ from scipy import stats
 from ldr.data.examples import Examples, distinct
 from ldr.data.table import Table
 from ldr.evaluation import intervals
-from ldr.evaluation.baselines import Rows, baselines
+from ldr.evaluation.baselines import baselines
 from ldr.evaluation.intervals import Interval
+from ldr.evaluation.rows import Rows
 from ldr.evaluation.scores import Scores, trained_on
 from ldr.fitted.state import ModelState
 from ldr.progress import Progress
@@ -31,6 +32,8 @@ class Method(NamedTuple):
     log_loss: Interval
     auc: Interval | None
     rmse: Interval | None
+    accuracy: Interval | None
+    concordance: Interval | None
     excess: Interval | None
     """A baseline's log loss less the model's, on the same rows."""
 
@@ -98,8 +101,7 @@ def compare(
     by_task, losses = by_task.set_index("task"), {}
     for name, (description, own_losses, answers) in found.items():
         losses[name] = pd.Series(own_losses)
-        predictions = pd.Series(likelihood.unstandardise(answers))
-        methods[name] = _method(model, description, rows, losses[name], predictions)
+        methods[name] = _method(model, description, rows, losses[name], pd.Series(answers))
         by_task[f"{name}_log_loss"] = losses[name].groupby(rows["task"]).mean()
     if (fitted := rows["task"].isin(distinct(train.tasks))).any():
         gains = _gains((losses["separate"] - rows["log_loss"])[fitted], rows["task"][fitted])
@@ -140,7 +142,7 @@ def _method(
     groups, metrics = rows["row"], dict.fromkeys(intervals.METRICS)
     if not model.schema.layout.exclusive:
         name = model.schema.likelihood.metric
-        metrics[name] = intervals.METRICS[name](rows["label"], answers, groups)
+        metrics[name] = intervals.METRICS[name](rows.assign(prediction=answers))
     excess = intervals.mean(losses - rows["log_loss"], groups)
     return Method(description, intervals.mean(losses, groups), excess=excess, **metrics)
 

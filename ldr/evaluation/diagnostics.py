@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ldr.data.table import Table
 from ldr.fitted.state import ModelState
+from ldr.likelihoods.predictive import Predictive
 
 _PROBE_ROWS, _MAP_ROWS, _AXES = 512, 64, 16
 _MOST_TASKS, _HEAD_NUMBERS, _DRAWS = 2000, 1 << 23, 8
@@ -34,10 +35,12 @@ def task_map(model: ModelState, inputs: Tensor, wanted: pd.Index | None = None) 
     numbers = _some_tasks(model, _MOST_TASKS)
     if wanted is not None:
         numbers = np.setdiff1d(np.r_[numbers, model.tasks.index.get_indexer(wanted)], [-1])
-    (logits,) = model.predictor.each_pair(
-        inputs[:_MAP_ROWS], numbers, lambda predictive, _: [predictive.logits.mean.mean(0)]
-    )
-    logits = model.schema.likelihood.unstandardise(logits)
+
+    def by_head(predictive: Predictive, _: Tensor) -> list[Tensor]:
+        return [*torch.atleast_2d(predictive.logits.mean.mean(0).movedim(0, -1))]
+
+    logits = np.hstack([*model.predictor.each_pair(inputs[:_MAP_ROWS], numbers, by_head)])
+    logits *= model.schema.likelihood.logit_scale
     left, sizes, _ = np.linalg.svd(logits - logits.mean(0), full_matrices=False)
     places = (left * sizes / logits.shape[1] ** 0.5)[:, :_AXES]
     frame = pd.DataFrame(places, model.tasks.index[numbers])
@@ -56,9 +59,11 @@ def feature_variances(model: ModelState, inputs: Tensor) -> NDArray[np.float64]:
         return np.zeros(0)
     draws = slice(None, None, math.ceil(model.heads.draws / _DRAWS))
     weights = {name: weight[draws] for name, weight in model.predictor.weights.items()}
-    most = _HEAD_NUMBERS // (model.heads.draws * network.latent_size**2)
+    most = _HEAD_NUMBERS // (model.heads.draws * model.heads.sizes.numbers * 2)
     whitened = model.heads.select(_some_tasks(model, max(most, 16))).mean[draws, :, :size]
-    heads = (weights["head.mean"].unsqueeze(1) + whitened @ weights["head.factor"].mT)[..., :count]
+    means = weights["head.mean"].view(len(whitened), -1, size)  # of each of a task's heads
+    means = means.repeat(1, whitened.shape[1] // means.shape[1], 1)
+    heads = (means + whitened @ weights["head.factor"].mT)[..., :count]
     features = network.row_features(weights, inputs.double())[..., :count]
     logits = heads @ (features - features.mean(1, keepdim=True)).mT
     squares = torch.linalg.svdvals(logits).square() / network.likelihood.dispersion(weights)

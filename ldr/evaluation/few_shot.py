@@ -41,7 +41,10 @@ def curve(
     examples of each, and also get an `accuracy`.
     """
     local, ids = pd.factorize(examples.tasks)
-    tasks = model.schema.tasks(examples, local.astype(np.int64), len(ids), warn=False)
+    # A task with units of its own takes them from all the rows that it may learn from.
+    learnable = examples.for_training | ~examples.tasks.isin(examples.tasks[examples.for_training])
+    schema = model.schema.including(examples.where(learnable), ids)
+    tasks = schema.tasks(examples, local.astype(np.int64), len(ids), warn=False)
     rng, classes = np.random.default_rng(seed), model.schema.layout.exclusive
     ways = min(_WAYS, len(ids)) if classes else 1
     repeats = min(math.ceil(_TRIALS * ways / len(ids)), _MOST_REPEATS)
@@ -92,10 +95,10 @@ def _scores(
     query = _posed(tasks, [[s.query for s in trial] for trial in trials], classes)
     packed, _ = solve(model.network, model.weights, support)
     predictor = Predictor(model.network, model.weights, HeadStore.holding(model.network, packed))
-    labels = model.schema.likelihood.unstandardise(query.labels.double())
+    labels = query.labels.double()
 
     def statistic(predictive: Predictive, places: torch.Tensor) -> list[torch.Tensor]:
-        return [predictive.mean if classes else -predictive.log_prob(labels[places])]
+        return [predictive.mean if classes else -predictive.log_density(labels[places])]
 
     owners = np.where(support.lengths > 0, np.arange(len(support)), -1)
     values = predictor.each_example(query, owners, statistic)[0]
@@ -127,4 +130,5 @@ def _posed(tasks: Tasks, trials: list[list[Indices]], classes: bool) -> Tasks:
             labels.append(np.isin(pooled, own) if classes else tasks.labels.numpy()[pooled])
     owners = np.repeat(np.arange(len(examples)), list(map(len, examples)))
     encoded, rows = torch.tensor(np.concatenate(labels)).float(), np.concatenate(examples)
-    return Tasks.group(tasks.inputs, encoded, owners, len(examples), tasks.rows_of(rows))
+    extras = {name: extra[rows] for name, extra in tasks.extras.items()}
+    return Tasks.group(tasks.inputs, encoded, owners, len(examples), tasks.rows_of(rows), extras)

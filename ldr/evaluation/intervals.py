@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ldr.likelihoods import metrics
+
 _FEWEST_OF_A_LABEL = 5
 
 
@@ -29,13 +31,32 @@ def mean(values: pd.Series, rows: pd.Series) -> Interval:
     return Interval(centre, float(centre - margin), float(centre + margin))
 
 
-def rmse(labels: pd.Series, predictions: pd.Series, rows: pd.Series) -> Interval:
+def rmse(scored: pd.DataFrame) -> Interval:
     """From the interval of the mean squared error."""
-    return Interval(*np.sqrt(np.clip(mean((labels - predictions) ** 2, rows), 0, None)).tolist())
+    squares = mean((scored["label"] - scored["prediction"]) ** 2, scored["row"])
+    return Interval(*np.sqrt(np.clip(squares, 0, None)).tolist())
 
 
-def auc(labels: pd.Series, predictions: pd.Series, rows: pd.Series) -> Interval | None:
+def accuracy(scored: pd.DataFrame) -> Interval:
+    """The share of labels that are the most probable level."""
+    right = (scored["label"] == scored["prediction"]).astype(float)
+    return Interval(*np.clip(mean(right, scored["row"]), 0, 1).tolist())
+
+
+def concordance(scored: pd.DataFrame) -> Interval | None:
+    """Harrell's C. A row is in each of its pairs twice over, as the sooner and as the later."""
+    given = scored["label"].to_numpy(), metrics.events(scored), scored["prediction"].to_numpy()
+    right, pairs = metrics.concordant(*given)
+    if not pairs.any():
+        return None
+    share = right.sum() / pairs.sum()
+    influence = pd.Series(share + 2 * (right - share * pairs) / pairs.mean(), scored.index)
+    return Interval(*np.clip(mean(influence, scored["row"]), 0, 1).tolist())
+
+
+def auc(scored: pd.DataFrame) -> Interval | None:
     """By DeLong's method. Both labels must occur, and for the ends, several times."""
+    labels, predictions, rows = scored["label"], scored["prediction"], scored["row"]
     if labels.nunique() < 2:
         return None
     own = labels.groupby(labels).transform("size")
@@ -47,5 +68,5 @@ def auc(labels: pd.Series, predictions: pd.Series, rows: pd.Series) -> Interval 
     return Interval(float(area), *ends.tolist())
 
 
-METRICS = {"auc": auc, "rmse": rmse}
-"""Those that a likelihood may name as its `metric`."""
+METRICS = {"auc": auc, "rmse": rmse, "accuracy": accuracy, "concordance": concordance}
+"""Those that a likelihood may name as its `metric`. Each takes the `rows` of some `Scores`."""

@@ -8,7 +8,7 @@ import pandas as pd
 from torch import Tensor
 
 from ldr.data.examples import Examples, distinct
-from ldr.data.layouts.base import COLUMNS, summary
+from ldr.data.layouts.base import summary
 from ldr.data.layouts.classes import class_odds
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -26,8 +26,9 @@ class Scores(NamedTuple):
     """Ready for JSON. A score that is undefined is `None`."""
     by_task: pd.DataFrame
     rows: pd.DataFrame
-    """Each example's `task`, `row`, `label`, `prediction` and `log_loss`. For classes, the label
-    is whether the most probable class is right, and the prediction is its probability."""
+    """Each example's `task`, `row`, `label`, `prediction` and `log_loss`, with levels by their
+    numbers. For classes, the label is whether the most probable class is right, and the prediction
+    is its probability."""
 
 
 def evaluate(
@@ -77,7 +78,10 @@ def score(
         added = {"accuracy": float(rows["label"].mean())}
         by_task["accuracy"] = rows["label"].groupby(rows["task"]).mean()
     else:
-        overall |= {f"mean_{name}": float(rows[name].mean()) for name in ("label", "prediction")}
+        if "weight" in rows:
+            overall["weighted_log_loss"] = float(
+                np.average(rows["log_loss"], weights=rows["weight"])
+            )
         added, columns = model.schema.likelihood.scores(rows)
         by_task = by_task.assign(**columns)
         if misfit := model.schema.likelihood.misfit(rows):
@@ -88,17 +92,23 @@ def score(
 def _predicted(model: ModelState, examples: Examples, progress: Progress | None) -> pd.DataFrame:
     numbers = model.example_numbers(examples)
     tasks = model.schema.tasks(examples, numbers + 1, len(model.tasks) + 1)
-    labels = model.schema.likelihood.unstandardise(tasks.labels.double())
+    likelihood, labels = model.schema.likelihood, tasks.labels.double()
 
     def with_loss(predictive: Predictive, places: Tensor) -> list[Tensor]:
-        return [*summary(predictive, places), -predictive.log_prob(labels[places])]
+        found = [*summary(predictive, places), -predictive.log_density(labels[places])]
+        if likelihood.scores_cdf:
+            given = predictive.logits, predictive.weights, labels[places], predictive.extras
+            found.append(likelihood.cdf(*given))
+        return found
 
     values = model.predictor.each_example(
         tasks, np.arange(-1, len(model.tasks)), with_loss, progress
     )
     columns = {"task": examples.tasks, "row": examples.rows, "known_task": numbers >= 0}
-    predicted = dict(zip((*COLUMNS, "log_loss"), values, strict=True))
-    return pd.DataFrame(columns | {"label": labels.numpy()} | predicted)
+    names = *likelihood.columns, "log_loss", *["cdf"] * likelihood.scores_cdf
+    given = {**tasks.extras, "label": likelihood.observed(labels, tasks.extras)}
+    columns |= {name: column.numpy() for name, column in given.items()}
+    return pd.DataFrame(columns | dict(zip(names, values, strict=True)))
 
 
 def _classified(model: ModelState, examples: Examples, progress: Progress | None) -> pd.DataFrame:

@@ -87,7 +87,7 @@ def _adapted(model: Model, given: Submission, fresh: Solved, continued: Solved) 
     named = [*(layout.labels or ()), *given.ids[given.having("new")]]
     return replace(
         model,
-        schema=model.schema.with_layout(layout.with_tasks(named)),
+        schema=replace(model.schema, layout=layout.with_tasks(named), likelihood=given.likelihood),
         tasks=pd.concat([model.tasks, after]).iloc[order],
         heads=model.heads.updated(numbers, fresh.packed[torch.from_numpy(changed)]),
         submissions=_submissions(model, given),

@@ -22,7 +22,7 @@ from ldr.inference.heads import Fit, HeadInference
 from ldr.likelihoods.base import Weights
 from ldr.nn.network import Network
 from ldr.nn.predictor import slices
-from ldr.nn.store import pack, packed_sizes
+from ldr.nn.store import HeadSizes, pack
 from ldr.progress import Progress
 from ldr.ragged.buckets import slots_for, sweep
 from ldr.ragged.tasks import Indices, Tasks
@@ -60,9 +60,10 @@ def solve(
     """
     weights, lengths = network.encoder.in_double(weights), tasks.lengths
     draws, on_cpu = len(weights["head.mean"]), weights["head.mean"].is_cpu
-    packed = torch.zeros(len(tasks), draws, sum(packed_sizes(network)), dtype=torch.float32)
+    packed = torch.zeros(len(tasks), draws, HeadSizes.of(network).numbers, dtype=torch.float32)
     evidence, residual = torch.zeros(2, len(tasks), draws, dtype=torch.float64)
     rows = min(_BATCH_ROWS, _BATCH_NUMBERS // max(network.inputs, 1) + _FEWEST_ROWS)
+    rows = max(rows // network.likelihood.outputs, min(rows, _FEWEST_ROWS))
     slots = slots_for(tasks, rows if on_cpu else rows * _GPU_FACTOR)
     # A job is a batch of tasks under some of the draws, so that one huge task is shared out too.
     jobs = [
@@ -75,8 +76,9 @@ def solve(
     for (group, some), done in zip(own, work, strict=True):
         prior = earlier(group).under(some) if earlier else None
         fit = _fit(network, {k: w[some] for k, w in weights.items()}, tasks, group, slots, prior)
-        packed[group, some] = pack(fit.heads).cpu()
-        evidence[group, some], residual[group, some] = fit.evidence.T.cpu(), fit.residual.T.cpu()
+        packed[group, some] = pack(fit.heads, len(group)).cpu()
+        for whole, by_head in ((evidence, fit.evidence), (residual, fit.residual)):
+            whole[group, some] = network.inference.by_task(by_head).T.cpu()
         if progress:
             progress(int(done), int(work[-1]))
     for result in (packed, evidence, residual):

@@ -21,9 +21,9 @@ from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
 from ldr.nn.network import Network
-from ldr.nn.store import HeadStore, packed_sizes
+from ldr.nn.store import HeadSizes, HeadStore
 
-VERSION = 1
+VERSION = 2
 FOLDER = "model"
 _MANIFEST = "model.json"
 _TASK_COLUMNS = ("rows", "evidence", "digest")
@@ -135,6 +135,7 @@ def _assemble(
     backbone: nn.Module | None,
     solver: str,
 ) -> Model:
+    manifest = _migrated(manifest)
     schema, settings = Schema.from_json(manifest["schema"]), manifest["settings"]
     inference = HeadInference(schema.likelihood, manifest["posterior"], solver=solver)
     network = Network.from_json(
@@ -152,13 +153,22 @@ def _assemble(
         network=network,
         weights=weights,
         tasks=pd.DataFrame({name: columns[name].numpy() for name in _TASK_COLUMNS}, index=ids),
-        heads=HeadStore(packed_sizes(network), manifest["draws"], chunk_tasks, chunks),
+        heads=HeadStore(HeadSizes.of(network), manifest["draws"], chunk_tasks, chunks),
         submissions=columns["submissions"].numpy(),
         input_norm_quantile=manifest["reach"],
         negatives=SyntheticNegatives(**open_file("rivals.safetensors")()) if classes else None,
         settings=settings,
         laplace_prior=open_file("memory.safetensors"),
     )
+
+
+def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+    """In today's version. Version 1 had no columns beside a label, and its tensors still serve."""
+    if manifest["format_version"] == 1:
+        schema = manifest["schema"]
+        roles = schema["roles"] | dict.fromkeys(("weight", "trials", "exposure", "event"))
+        manifest = manifest | {"format_version": 2, "schema": schema | {"roles": roles}}
+    return manifest
 
 
 def _heads(file: Callable[[], File]) -> Tensor:

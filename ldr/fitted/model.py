@@ -10,7 +10,6 @@ from torch import nn
 
 import ldr
 from ldr.data.io.reader import Source
-from ldr.data.layouts.base import Query
 from ldr.data.table import Table
 from ldr.files import expand
 from ldr.fitted import adaptation, pickles
@@ -48,7 +47,8 @@ class FittedModel(ModelState):
         """One row for each row of a frame, in order; a data frame keeps its index.
 
         The columns are `task`, `prediction`, `std`, `lower` and `upper` (a 90% interval), and
-        `known_task`, which is false where the learned prior had to answer.
+        `known_task`, which is false where the learned prior had to answer. Ordinal and
+        categorical labels also get a `probability_<level>` for each level.
 
         For classes, `task` is the most probable of `tasks`, by default of all. For a wide table
         there is no `task`, and each of `tasks` has its own `prediction_<task>` and so on.
@@ -60,9 +60,12 @@ class FittedModel(ModelState):
 
         For classes these are the probabilities that a row is of each, given that it is of one.
         """
-        layout, inputs = self.schema.layout, self.schema.inputs(self.schema.read(frame))
-        ids, numbers = layout.chosen(self.tasks.index, tasks)
-        values = layout.predict_tasks(self.predictor, inputs, numbers)
+        layout, query = (
+            self.schema.layout,
+            self.schema.query(self.schema.read(frame), self.tasks.index),
+        )
+        ids, _ = layout.chosen(self.tasks.index, tasks)
+        values = layout.predict_tasks(self.predictor, query, ids)
         return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
 
     def adapt(
@@ -95,7 +98,7 @@ class FittedModel(ModelState):
         self, table: Table, tasks: Sequence[str] | None = None, progress: Progress | None = None
     ) -> pd.DataFrame:
         """`predict` for a table that has been read, indexed by its row numbers."""
-        query = Query(table, self.schema.inputs(table), self.tasks.index, tasks)
+        query = self.schema.query(table, self.tasks.index, tasks)
         columns = self.schema.layout.predict(self.predictor, query, progress)
         files = {"file": table.frame["file"]} if table.images else {}
         return pd.DataFrame(files | columns, index=table.frame.index, copy=False)

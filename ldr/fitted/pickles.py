@@ -20,7 +20,7 @@ from ldr.likelihoods.bernoulli import Bernoulli
 from ldr.likelihoods.gaussian import Gaussian
 from ldr.nn.encoders.built_in import ConvNet, WideNet
 from ldr.nn.network import Network
-from ldr.nn.store import HeadStore, packed_sizes
+from ldr.nn.store import HeadSizes, HeadStore
 
 
 def stand_in(modules: dict[str, dict[str, type]]) -> None:
@@ -78,7 +78,7 @@ def from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
     if backbone:
         network.encoder.restore(backbone.module.state_dict(), old.weights)
     heads = HeadStore(
-        packed_sizes(network), old.heads.draws, old.heads.chunk_tasks, old.heads.chunks
+        HeadSizes.of(network), old.heads.draws, old.heads.chunk_tasks, old.heads.chunks
     )
     kept = {
         name: fields[name] for name in ("weights", "tasks", "submissions", "settings", "report")

@@ -1,6 +1,6 @@
 """The rows that `adapt` is given, and what is to be done with each task's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.state import ModelState
+from ldr.likelihoods.base import Likelihood
 from ldr.ragged.tasks import Indices, Tasks
 
 Mask = NDArray[np.bool_]
@@ -33,6 +34,8 @@ class Submission:
     """Whether it is replaced, and not updated, as its rows begin with all that it had seen."""
     repeated: Mask
     """Whether exactly these rows were submitted before."""
+    likelihood: Likelihood
+    """The model's, with any units that the tasks have brought."""
 
     def having(self, *statuses: str) -> Mask:
         """Marks the tasks with any of these statuses."""
@@ -48,8 +51,11 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     # A task that the model knows takes the model's spelling of its id.
     index = model.tasks.index
     found = reading.layout.example_numbers(examples, index)
-    places, names = pd.factorize(examples.tasks.where(found < 0, index[found]))
+    examples = replace(examples, tasks=examples.tasks.where(found < 0, index[found]))
+    places, names = pd.factorize(examples.tasks)
     ids = pd.Index(names, name="task", dtype=index.dtype)
+    model.schema.warn_of_lost_weights(reading.layout, table)
+    reading = reading.including(examples, ids if mode == "replace" else ids.difference(index))
     tasks = reading.tasks(examples, places.astype(np.int64), len(ids))
     numbers, digests = index.get_indexer(ids).astype(np.int64), tasks.digests()
     new = numbers < 0
@@ -65,4 +71,4 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     grown = begins_alike & ~repeated & (mode == "update")
     cases = {"new": new, "replaced": grown | (mode == "replace"), "unchanged": repeated}
     status = np.select(list(cases.values()), list(cases), default="updated")
-    return Submission(ids, tasks, digests, numbers, status, grown, repeated)
+    return Submission(ids, tasks, digests, numbers, status, grown, repeated, reading.likelihood)

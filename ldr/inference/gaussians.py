@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from ldr.inference.regression import Regression, matvec
+from ldr.likelihoods.extras import Extras
 
 
 class _Packed(NamedTuple):
@@ -20,7 +21,10 @@ class _Packed(NamedTuple):
 
 
 class Heads(_Packed):
-    """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I."""
+    """Whitened posteriors u ~ N(mean, (factor factor')^-1). The prior is zeros and I.
+
+    Where a task has a noise level, that is one more coordinate, the last, independent of the rest.
+    """
 
     @classmethod
     def of(cls, mean: Tensor, factor: Tensor, linearisation: Tensor) -> "Heads":
@@ -50,6 +54,19 @@ class Heads(_Packed):
     def under(self, draws: slice) -> "Heads":
         """The heads under these draws of the shared weights."""
         return Heads(self.packed[draws], self.linearisation[draws])
+
+    def with_noise(self, noise: Float[Tensor, "c tasks 2"]) -> "Heads":
+        """With that coordinate, given its mean and variance."""
+        mean, triangle = self.packed[..., : self.size], self.packed[..., self.size :]
+        parts = mean, noise[..., :1], triangle, torch.zeros_like(mean), noise[..., 1:].rsqrt()
+        return Heads(torch.cat(parts, dim=-1), self.linearisation)
+
+    def without_noise(self) -> tuple["Heads", Extras]:
+        """The inverse of `with_noise`. The noise is in extras [c, tasks, 1]."""
+        size, packed = self.size, self.packed
+        rest = torch.cat([packed[..., : size - 1], packed[..., size:-size]], dim=-1)
+        mean, factor = packed[..., size - 1 : size].double(), packed[..., -1:].double()
+        return Heads(rest, self.linearisation), {"noise_mean": mean, "noise_variance": factor**-2}
 
     def logits(self, offset: Tensor, design: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of offset + design u, for each row."""

@@ -32,9 +32,13 @@ def static(batch: Batch) -> Batch:
     tasks, width, rows = shape
     grid = (0, width - batch.mask.shape[1], 0, tasks - len(batch.mask))
     return Batch(
-        pad(batch.inputs, (0, 0, 0, rows - len(batch.inputs))),
-        *(pad(field, grid) for field in (batch.index, batch.labels, batch.mask)),
-        *(pad(field, grid[2:]) for field in (batch.weight, batch.tasks)),
+        inputs=pad(batch.inputs, (0, 0, 0, rows - len(batch.inputs))),
+        index=pad(batch.index, grid),
+        labels=pad(batch.labels, grid),
+        mask=pad(batch.mask, grid),
+        weight=pad(batch.weight, grid[2:]),
+        tasks=pad(batch.tasks, grid[2:]),
+        extras={name: pad(extra, grid, value=1.0) for name, extra in batch.extras.items()},
     )
 
 

@@ -5,8 +5,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ldr.inference.line_search import best_length, trusted
-from ldr.inference.precision import factorise
-from ldr.inference.regression import Regression, Solution, matvec, vecmat
+from ldr.inference.precision import Precision, factorise
+from ldr.inference.regression import Logits, Regression, Solution, matvec, vecmat
 
 TOLERANCE = 1e-6  # of the gain before a step; each further step squares it
 MOST_STEPS = 100
@@ -57,18 +57,21 @@ def solve(problem: Regression, steps: int | None) -> Solution:
         weight_gradient=fit - variance * unit_curvature / 2 + unit_residual * moved,
         residual=0.5 * (slope * direction).sum(-1),
         info=precision.info,
+        logits=Logits(z, variance, moved),
     )
 
 
 def find_mode(
     problem: Regression, steps: int | None
 ) -> tuple[Float[Tensor, "heads n"], Float[Tensor, "heads m"]]:
-    """The head and its logits after `steps` Newton steps from the prior mean.
+    """The head and its logits after `steps` Newton steps from the prior mean, or from a guess.
 
     A fixed number needs no host synchronisation. `None` goes on until every head has converged.
     """
     z, design = problem.offset, problem.design
     u = design.new_zeros(design.shape[::2])
+    if problem.likelihood.guesses:
+        u, z, _, _ = first_guess(problem)
     for _ in range(MOST_STEPS if steps is None else steps):
         slope = vecmat(problem.residual(z), design) - u
         direction = factorise(design, problem.curvature(z)).solve(slope)
@@ -76,6 +79,19 @@ def find_mode(
         if steps is None and not ((slope * direction).sum(-1) > TOLERANCE).any():
             break
     return u, z
+
+
+def first_guess(problem: Regression) -> tuple[Tensor, Tensor, Tensor, Precision]:
+    """The head, logits, curvature and precision when each row is expanded around its own `guess`.
+
+    This is how a generalised linear model is usually started.
+    """
+    likelihood, targets, offset, design = problem
+    guess = likelihood.guess(offset, targets)
+    curvature = problem.curvature(guess)
+    precision = factorise(design, curvature)
+    u = precision.solve(vecmat(problem.residual(guess) + curvature * (guess - offset), design))
+    return u, offset + matvec(design, u), curvature, precision
 
 
 def _advance(problem: Regression, u: Tensor, z: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ldr.likelihoods.base import Likelihood, Targets, Weights
+from ldr.likelihoods.extras import NO_EXTRAS, Extras
 
 
 class Regression(NamedTuple):
@@ -37,6 +38,15 @@ class Regression(NamedTuple):
         return Regression(self.likelihood, targets, self.offset[heads], self.design[heads])
 
 
+class Logits(NamedTuple):
+    """The posterior of each row's logit."""
+
+    mean: Float[Tensor, "*heads m"]
+    variance: Float[Tensor, "*heads m"]
+    moved: Float[Tensor, "*heads m"]
+    """Under a Laplace posterior, the evidence's derivative in the row's residual: p'q."""
+
+
 class Solution(NamedTuple):
     """The posterior N(mean, H^-1) with H = I + P'WP, and the evidence E with its gradient."""
 
@@ -53,6 +63,10 @@ class Solution(NamedTuple):
     """The nats that the last step had to gain. Zero at convergence."""
     info: Int[Tensor, " heads"]
     """Not zero where the Cholesky factorisation failed."""
+    logits: Logits | None = None
+    """For `surrogate`. A solver may leave them out if the likelihood has no use for them."""
+    noise: Float[Tensor, "heads 2"] | None = None
+    """If each task has a noise level, the mean and variance of its whitened log precision."""
 
 
 Solver = Callable[[Regression, int | None], Solution]
@@ -61,14 +75,15 @@ Solver = Callable[[Regression, int | None], Solution]
 
 def pose(
     likelihood: Likelihood,
-    offset: Float[Tensor, "c tasks m"],
-    design: Float[Tensor, "c tasks m n"],
+    offset: Float[Tensor, "c heads m"],
+    design: Float[Tensor, "c heads m n"],
     labels: Float[Tensor, "tasks m"],
     mask: Float[Tensor, "tasks m"],
     weights: Weights,
+    given: Extras = NO_EXTRAS,
 ) -> tuple[Regression, Tensor]:
-    """The regression of every chain and task, and the constant that each one's evidence lacks."""
-    (value, weight, extras), constant = likelihood.targets(labels, mask, weights)
+    """The regression of every chain and head, and the constant that each one's evidence lacks."""
+    (value, weight, extras), constant = likelihood.targets(labels, mask, weights, given)
     dtype = torch.promote_types(weight.dtype, design.dtype)
 
     def flat(rows: Tensor) -> Tensor:

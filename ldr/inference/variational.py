@@ -14,7 +14,7 @@ from torch import Tensor
 from ldr.inference import laplace
 from ldr.inference.line_search import best_length, trusted
 from ldr.inference.precision import factorise
-from ldr.inference.regression import Regression, Solution, vecmat
+from ldr.inference.regression import Logits, Regression, Solution, vecmat
 from ldr.likelihoods.quadrature import average, normal_points, sufficient_order
 
 TRAINING_ORDER = 10
@@ -46,6 +46,10 @@ def solve(problem: Regression, steps: int | None) -> Solution:
     rate = torch.ones_like(offset[:, :1])
     mean, variance = design.new_zeros(design.shape[::2]), (design * design).sum(-1)
     q = _Gaussian(mean, torch.zeros_like(offset), offset, variance, rate * -torch.inf, rate)
+    if likelihood.guesses:
+        mean, z, curvature, precision = laplace.first_guess(problem)
+        variance = (precision.solve_rows(design) * design).sum(-1).clamp_(min=0)
+        q = _Gaussian(mean, curvature, z, variance, q.elbo, rate)
     order = TRAINING_ORDER
     for _ in range(2 if steps is None else steps - 1):
         q = _step(problem, q, order).q
@@ -62,8 +66,8 @@ def solve(problem: Regression, steps: int | None) -> Solution:
     curvature = targets.weight * average(likelihood.curvature(points, targets), weights)
     gradient = solved.mul_(-curvature.unsqueeze(2))
     gradient.addcmul_(residual.unsqueeze(2), q.mean.unsqueeze(1))
-    elbo = q.elbo.squeeze(1)
-    return Solution(q.mean, q.curvature, elbo, residual, gradient, fit, promised(), info)
+    elbo, logits = q.elbo.squeeze(1), Logits(q.logit_mean, q.logit_variance, torch.zeros_like(fit))
+    return Solution(q.mean, q.curvature, elbo, residual, gradient, fit, promised(), info, logits)
 
 
 class _Step(NamedTuple):

@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING, Any
 from ldr.errors import check_choice
 
 if TYPE_CHECKING:
-    from ldr.data.table import Table
     from ldr.likelihoods.base import Likelihood
 
 # By import path, so that `--help` can list them without importing torch.
 LIKELIHOODS = {
     "bernoulli": "ldr.likelihoods.bernoulli:Bernoulli",
+    "student": "ldr.likelihoods.student:Student",
     "gaussian": "ldr.likelihoods.gaussian:Gaussian",
+    "binomial": "ldr.likelihoods.binomial:Binomial",
     "poisson": "ldr.likelihoods.poisson:Poisson",
+    "negative_binomial": "ldr.likelihoods.negative_binomial:NegativeBinomial",
+    "ordinal": "ldr.likelihoods.ordinal:Ordinal",
+    "categorical": "ldr.likelihoods.categorical:Categorical",
+    "lognormal": "ldr.likelihoods.lognormal:LogNormal",
+    "weibull": "ldr.likelihoods.weibull:Weibull",
 }
+AUTO = {"auto": "student", "auto_gaussian": "gaussian"}
+"""The settings that choose from the labels, and what each gives plain numbers."""
 
 
 def likelihood_class(name: str) -> "type[Likelihood]":
@@ -28,11 +36,3 @@ def likelihood_from_json(kind: str, **fields: Any) -> "Likelihood":
     saved_as = {cls().to_json()["kind"]: cls for cls in map(likelihood_class, LIKELIHOODS)}
     check_choice("The model's likelihood", kind, saved_as)
     return saved_as[kind](**fields)
-
-
-def fit_likelihood(name: str, table: "Table", column: str, positive: str | None) -> "Likelihood":
-    """The likelihood of a column of training labels. `auto` chooses by how many values it has."""
-    if name == "auto":
-        binary = positive is not None or len(table.distinct(column)) <= 2
-        name = "bernoulli" if binary else "gaussian"
-    return likelihood_class(name).fit(table, column, positive)

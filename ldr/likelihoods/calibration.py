@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ldr.likelihoods import metrics
+
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_BINS, _FEWEST_ROWS = 10, 20
+_INTERVALS = "level of the predictive interval", "share of labels inside it"
 
 
 class Curve(NamedTuple):
@@ -44,8 +47,22 @@ def of_normal_intervals(rows: pd.DataFrame) -> Curve:
     levels = np.linspace(0.1, 0.9, 9)
     errors = ((rows["label"] - rows["prediction"]) / rows["std"]).abs()
     inside = np.array([(errors < NormalDist().inv_cdf(0.5 + x / 2)).mean() for x in levels])
-    titles = "level of the predictive interval", "share of labels inside it"
-    return Curve(titles, levels, inside, *_jeffreys_interval(inside, len(rows)))
+    return Curve(_INTERVALS, levels, inside, *_jeffreys_interval(inside, len(rows)))
+
+
+def of_cdf(rows: pd.DataFrame) -> Curve:
+    """The same for any predictive distribution, from its `cdf` at each label."""
+    levels = np.linspace(0.1, 0.9, 9)
+    inside = np.array([metrics.coverage(rows, level) for level in levels])
+    return Curve(_INTERVALS, levels, inside, *_jeffreys_interval(inside, len(rows)))
+
+
+def of_levels(rows: pd.DataFrame, columns: tuple[str, ...]) -> Curve:
+    """`of_probabilities`, over the probability that each of these columns gives its level."""
+    chances = rows[list(columns)].to_numpy()
+    occurred = rows["label"].to_numpy()[:, None] == np.arange(len(columns))
+    pairs = {"prediction": chances.ravel(), "label": occurred.ravel().astype(float)}
+    return of_probabilities(type(rows)(pairs))
 
 
 def _binned(rows: pd.DataFrame) -> Any:

@@ -12,52 +12,62 @@ from torch import Tensor
 
 from ldr.errors import LDRError
 from ldr.likelihoods import calibration
-from ldr.likelihoods.base import Likelihood, LogNormal, Targets, Weights
+from ldr.likelihoods.base import Positive, Targets, Weights, WithScikitLearn, by_row
+from ldr.likelihoods.extras import NO_EXTRAS, Extras
 from ldr.likelihoods.mixture import NormalMixture
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ldr.data.table import Table
+    from ldr.likelihoods.labels import Labels
+
+NOISE = Positive(0.7, 1.5, floor=1e-4)
 
 
 @dataclass(frozen=True)
-class Gaussian(Likelihood):
+class Gaussian(WithScikitLearn):
     """(y - centre) / scale ~ N(z, noise^2). A row's weight is its precision."""
 
     centre: float = 0.0
     scale: float = 1.0
 
-    name, quadratic = "gaussian", True
+    name, quadratic, training_steps = "gaussian", True, 2400
     logit_name, logit_unit = "predictions", ", here in units of the noise"
-    parameters: ClassVar = {"noise": LogNormal(0.7, 1.5, floor=1e-4)}
     without_signal: ClassVar = {"noise": 1.0}
-    saved_as = "real", "NumericLabel"
+    saved_as: ClassVar[tuple[str, str] | None] = "real", "NumericLabel"
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.centre) and 0 < self.scale < math.inf):
             raise LDRError(f"centre must be finite, and scale above zero; got {self}.")
 
+    @property
+    def parameters(self) -> dict[str, Positive]:
+        return {"noise": NOISE}
+
     @classmethod
-    def fit(cls, table: Table, column: str, positive: str | None) -> Self:
-        labels = super().fit(table, column, positive).encode(table, column)
-        return cls(float(labels.mean()), float(labels.std()))
+    def fit(cls, labels: Labels) -> Self:
+        numbers = cls().numbers(labels)
+        labels.require_variety()
+        return cls(float(numbers.mean()), float(numbers.std()))
 
-    def standardise(self, labels: Any) -> Any:
-        return (labels - self.centre) / self.scale
+    def standardise(self, labels: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        return (labels - extras.get("centre", self.centre)) / self._scale(extras)
 
-    def unstandardise(self, labels: Any) -> Any:
-        return self.centre + self.scale * labels
+    def observed(self, labels: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        return extras.get("centre", self.centre) + self._scale(extras) * labels
 
-    def base_logit(self, labels: np.ndarray) -> float:
-        return 0.0  # the labels are centred already
+    @property
+    def logit_scale(self) -> float:
+        return self.scale
 
     def describe(self, labels: np.ndarray) -> str:
         return f"Gaussian; mean {self.centre:.4g}, s.d. {self.scale:.4g}"
 
-    def targets(self, labels: Tensor, mask: Tensor, weights: Weights) -> tuple[Targets, Tensor]:
+    def targets(
+        self, labels: Tensor, mask: Tensor, weights: Weights, extras: Extras = NO_EXTRAS
+    ) -> tuple[Targets, Tensor]:
         # The heads' condition number grows as 1 / noise^2, past what float32 can factorise.
-        noise = weights["noise"].double().view(-1, *[1] * labels.ndim)
+        noise = by_row(weights["noise"], labels)
         constant = -mask * torch.log(math.sqrt(2 * math.pi) * self.scale * noise)
         return Targets(labels, mask / noise.square()), constant
 
@@ -73,16 +83,24 @@ class Gaussian(Likelihood):
     def curvature_slope(self, z: Tensor, targets: Targets) -> Tensor:
         return torch.zeros_like(z)
 
-    def moments(self, logits: NormalMixture, weights: Weights) -> tuple[Tensor, Tensor]:
+    def moments(
+        self, logits: NormalMixture, weights: Weights, extras: Extras = NO_EXTRAS
+    ) -> tuple[Tensor, Tensor]:
         mean, std = self._with_noise(logits, weights).moments()
-        return self.unstandardise(mean), self.scale * std
+        return self.observed(mean), self.scale * std
 
     def quantiles(
-        self, logits: NormalMixture, weights: Weights, levels: tuple[float, ...]
+        self,
+        logits: NormalMixture,
+        weights: Weights,
+        levels: tuple[float, ...],
+        extras: Extras = NO_EXTRAS,
     ) -> Tensor:
-        return self.unstandardise(self._with_noise(logits, weights).quantiles(levels))
+        return self.observed(self._with_noise(logits, weights).quantiles(levels))
 
-    def log_density(self, logits: NormalMixture, weights: Weights, labels: Tensor) -> Tensor:
+    def log_density(
+        self, logits: NormalMixture, weights: Weights, labels: Tensor, extras: Extras = NO_EXTRAS
+    ) -> Tensor:
         variance = self._with_noise(logits, weights).variance
         squares = (labels - logits.mean).square() / variance
         return -0.5 * (squares + torch.log(2 * math.pi * variance)) - math.log(self.scale)
@@ -99,7 +117,7 @@ class Gaussian(Likelihood):
     def calibration(self, rows: pd.DataFrame) -> calibration.Curve:
         return calibration.of_normal_intervals(rows)
 
-    def linear_baseline(self, rows: int) -> Any:
+    def linear_baseline(self) -> Any:
         from sklearn.linear_model import Ridge
 
         return Ridge(tol=1e-6)
@@ -109,10 +127,18 @@ class Gaussian(Likelihood):
 
         return HistGradientBoostingRegressor()
 
-    def baseline_losses(self, labels: np.ndarray, means: np.ndarray, rmse: float) -> np.ndarray:
-        noise = max(rmse, self.parameters["noise"].floor)
+    def baseline_losses(
+        self, labels: np.ndarray, means: np.ndarray, rmse: float, extras: Extras = NO_EXTRAS
+    ) -> np.ndarray:
+        noise = max(rmse, NOISE.floor)
         squares = ((labels - means) / noise) ** 2
-        return squares / 2 + math.log(math.sqrt(2 * math.pi) * self.scale * noise)
+        return squares / 2 + np.log(
+            math.sqrt(2 * math.pi) * np.asarray(self._scale(extras)) * noise
+        )
+
+    def _scale(self, extras: Extras) -> Tensor | float:
+        """A task with units of its own has them among its rows' extras."""
+        return extras.get("scale", self.scale)
 
     def _with_noise(self, logits: NormalMixture, weights: Weights) -> NormalMixture:
         """The distribution of the standardised label."""

@@ -14,10 +14,13 @@ BISECTIONS = 34
 
 @dataclass(frozen=True)
 class NormalMixture:
-    """For each row, an equal mixture of one normal for each draw of the shared weights (eq. 45)."""
+    """For each row, an equal mixture of one normal for each draw of the shared weights (eq. 45).
 
-    mean: Float[Tensor, "draws rows"]
-    variance: Float[Tensor, "draws rows"]
+    Where a task has a head for each class, a last axis runs over those.
+    """
+
+    mean: Float[Tensor, "draws *rows"]
+    variance: Float[Tensor, "draws *rows"]
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Each row's mean and standard deviation, by the law of total variance."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -12,80 +13,108 @@ from scipy import special
 from torch import Tensor
 
 from ldr.likelihoods.base import Likelihood, Targets, Weights
+from ldr.likelihoods.discrete import LARGEST_LOGIT, below_log_gamma, count_quantiles
+from ldr.likelihoods.extras import NO_EXTRAS, Extras, is_count
 from ldr.likelihoods.mixture import NormalMixture
-from ldr.likelihoods.quadrature import average, normal_points
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_LARGEST_LOGIT = 35.0  # past which float64 cannot count in ones
-_ORDER = 24
+    from ldr.likelihoods.labels import Labels
+
 _FEWEST_EVENTS = 10
 _LEAST_COVERAGE, _FALSE_ALARMS = 0.85, 0.001
 
 
 @dataclass(frozen=True)
 class Poisson(Likelihood):
-    """y ~ Poisson(exp(z))."""
+    """y ~ Poisson(exp(z) exposure). A row's first extra is the logarithm of its exposure."""
 
-    name, support, logit_name = "poisson", "a whole number from 0 to 1e12", "log rates"
-    pseudo_labels = 0.0, 1.0
-    solver_steps = 10  # Newton's method lowers a log rate that is too high by about one a step
-    trust_radius = 4.0  # and raises one that is too low by about the count
+    exposure: float = 1.0
+    """A typical one. Exposures count in units of it, so that logits stay near those of counts."""
 
-    def supports(self, labels: Tensor) -> Tensor:
-        return (labels >= 0) & (labels <= 1e12) & (labels % 1 == 0)
+    name, takes, logit_name, guesses = "poisson", "exposure", "log rates", True
+    trust_radius = 4.0  # Newton's method raises a log rate that is too low by about the count
 
-    def base_logit(self, labels: np.ndarray) -> float:
-        return math.log(self.base_rate(labels))
+    @classmethod
+    def fit(cls, labels: Labels) -> Self:
+        usual = super().fit(labels)
+        exposure = labels.extras.get("exposure")
+        return usual if exposure is None else cls(float(exposure.median()))
+
+    @property
+    def support(self) -> str:
+        return "a whole number from 0 to 1e12"
+
+    def supports(self, labels: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        return is_count(labels)
+
+    def base_logit(self, labels: np.ndarray, extras: Extras = NO_EXTRAS) -> float:
+        exposure = np.asarray(extras.get("exposure", self.exposure)) / self.exposure
+        weight = np.asarray(extras.get("weight", 1.0)) * np.ones(len(labels))
+        return math.log((np.sum(weight * labels) + 1) / (np.sum(weight * exposure) + 2))
 
     def describe(self, labels: np.ndarray) -> str:
-        return f"Poisson; mean {labels.mean():.4g}, {np.mean(labels == 0):.1%} zeros"
+        name = self.name.replace("_", " ").capitalize()
+        return f"{name}; mean {labels.mean():.4g}, {np.mean(labels == 0):.1%} zeros"
 
     @property
     def prediction(self) -> str:
         return "the mean count"
 
-    def targets(self, labels: Tensor, mask: Tensor, weights: Weights) -> tuple[Targets, Tensor]:
+    def targets(
+        self, labels: Tensor, mask: Tensor, weights: Weights, extras: Extras = NO_EXTRAS
+    ) -> tuple[Targets, Tensor]:
         mask = mask.double()  # the heads' condition number grows with the counts
-        return Targets(labels, mask), -mask * torch.lgamma(labels.double() + 1)
+        shift = self._log_exposure(mask, extras)
+        return Targets(labels, mask, (shift,)), -mask * torch.lgamma(labels.double() + 1)
 
     def log_prob(self, z: Tensor, targets: Targets) -> Tensor:
-        return targets.value * z - _rate(z)
+        log_mean = z + targets.extras[0]
+        return targets.value * log_mean - rate(log_mean)
 
     def residual(self, z: Tensor, targets: Targets) -> Tensor:
-        return targets.value - _rate(z)
+        return targets.value - rate(z + targets.extras[0])
 
     def curvature(self, z: Tensor, targets: Targets) -> Tensor:
-        return _rate(z)
+        return rate(z + targets.extras[0])
 
     curvature_slope = curvature
 
     def plug_in(self, z: Tensor, variance: Tensor) -> Tensor:
         return z + 0.5 * variance
 
-    def moments(self, logits: NormalMixture, weights: Weights) -> tuple[Tensor, Tensor]:
-        mean = _rate(logits.mean + logits.variance / 2)
-        rate_variance = mean.square() * logits.variance.clamp(max=_LARGEST_LOGIT).expm1()
-        return NormalMixture(mean, mean + rate_variance).moments()
+    def guess(self, z: Tensor, targets: Targets) -> Tensor:
+        """The count's own logarithm. A zero stays at z, if that expects less than one."""
+        shift = targets.extras[0]
+        return (targets.value + (z + shift).clamp(min=-LARGEST_LOGIT).sigmoid()).log() - shift
+
+    def moments(
+        self, logits: NormalMixture, weights: Weights, extras: Extras = NO_EXTRAS
+    ) -> tuple[Tensor, Tensor]:
+        mean = rate(logits.mean + self._log_exposure(logits.mean[0], extras) + logits.variance / 2)
+        uncertainty = logits.variance.clamp(max=LARGEST_LOGIT).expm1()
+        excess = uncertainty + (1 + uncertainty) * self._overdispersion(weights)
+        return NormalMixture(mean, mean + excess * mean.square()).moments()
 
     def quantiles(
-        self, logits: NormalMixture, weights: Weights, levels: tuple[float, ...]
+        self,
+        logits: NormalMixture,
+        weights: Weights,
+        levels: tuple[float, ...],
+        extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """Whole numbers, under one normal log rate that has the mixture's mean and variance."""
-        mean, std = (x.expand(len(levels), -1) for x in logits.moments())
-        level = mean.new_tensor(levels).unsqueeze(1).expand_as(mean)
-        # The quantile is above `low` and at most `high`.
-        low, high = -torch.ones_like(mean), (2 * _rate(mean + 6 * std) + 30).ceil()
-        while (open_ := high - low > 1).any():
-            middle = (low + high).div(2, rounding_mode="floor")[open_]
-            below = _cdf(middle, mean[open_], std[open_]) < level[open_]
-            low[open_] = torch.where(below, middle, low[open_])
-            high[open_] = torch.where(below, high[open_], middle)
-        return high
+        mean, std = logits.moments()
+        mean = mean + self._log_exposure(mean, extras)
+        # The count exceeds this so seldom that any quantile lies below it.
+        spread = 2 + 20 * torch.as_tensor(self._overdispersion(weights)).max()
+        highest = (spread * rate(mean + 6 * std) + 30).ceil().clamp(max=2.0**52)
+        return count_quantiles(partial(self._cdf, weights), levels, highest, mean, std)
 
     def sample(self, z: Tensor, weights: Weights, generator: torch.Generator) -> Tensor:
-        return torch.poisson(_rate(z), generator)
+        """At the typical exposure."""
+        return torch.poisson(rate(z), generator)
 
     def shortage(self, rows: float, base_logit: float) -> str | None:
         if rows * math.exp(base_logit) >= _FEWEST_EVENTS:
@@ -99,41 +128,22 @@ class Poisson(Likelihood):
         return (
             f"The 90% intervals hold only {covered.mean():.0%} of {len(rows):,} counts, which vary "
             "more than a Poisson's. The model fits that variation, so its predictions can be far "
-            "off. Try likelihood=gaussian on log(1 + count)."
+            "off. Use likelihood=negative_binomial."
         )
 
-    def linear_baseline(self, rows: int) -> Any:
-        from sklearn.linear_model import PoissonRegressor
+    def _log_exposure(self, rows: Tensor, extras: Extras) -> Tensor:
+        if "exposure" not in extras:
+            return torch.zeros_like(rows)
+        return extras["exposure"].log() - math.log(self.exposure)
 
-        return PoissonRegressor(alpha=1 / rows, max_iter=300, tol=1e-6)
+    def _overdispersion(self, weights: Weights) -> Tensor | float:
+        """[draws, 1]: a count's variance is its mean, plus this times the square of that."""
+        return 0.0
 
-    def tree_baseline(self) -> Any:
-        from sklearn.ensemble import HistGradientBoostingRegressor
-
-        return HistGradientBoostingRegressor(loss="poisson")
-
-    def baseline_losses(self, labels: np.ndarray, means: np.ndarray, rmse: float) -> np.ndarray:
-        return means - labels * np.log(means.clip(1e-12)) + special.gammaln(labels + 1)
+    def _cdf(self, weights: Weights, count: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return below_log_gamma(count + 1, mean, std)
 
 
-def _rate(z: Tensor) -> Tensor:
+def rate(z: Tensor) -> Tensor:
     """exp(z), kept finite so that a row of padding still counts for nothing."""
-    return z.clamp(max=_LARGEST_LOGIT).exp()
-
-
-def _cdf(count: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """P(y <= count) = P(log G > z), where G ~ Gamma(count + 1) is the time of the next event.
-
-    Quadrature needs a smooth integrand, so it runs over whichever of log G and z is narrower.
-    """
-    shape = count + 1
-    z, weights = normal_points(mean, std.square(), _ORDER)
-    over_rates = average(torch.special.gammaincc(shape, _rate(z)), weights)
-
-    centre, variance = shape.digamma(), shape.polygamma(1)
-    log_time, _ = normal_points(centre, variance, _ORDER)
-    excess = log_time - shape.log()  # log G is only nearly normal, so the points are reweighted
-    ratio = (shape * (excess - excess.expm1()) + (log_time - centre).square() / variance / 2).exp()
-    later = torch.special.ndtr((log_time - mean) / std)
-    over_times = average(ratio * later, weights) / average(ratio, weights)
-    return torch.where(std.square() < variance, over_rates, over_times)
+    return z.clamp(max=LARGEST_LOGIT).exp()

@@ -1,7 +1,7 @@
 """The posterior predictive distribution."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ldr.errors import LDRError
 from ldr.likelihoods.base import Likelihood, Weights
+from ldr.likelihoods.extras import Extras, from_tensors
 from ldr.likelihoods.mixture import NormalMixture
 
 
@@ -16,8 +17,10 @@ from ldr.likelihoods.mixture import NormalMixture
 class Predictive:
     """What is known of some rows' labels, with the heads and the shared weights averaged out.
 
-    Every result has one entry for each row, in the label's units. For binary labels `mean`, `std`
-    and `interval` describe the probability of a one, and for others the label itself.
+    Every result has one entry for each row, in the label's units. `mean`, `std` and `interval`
+    describe the label itself, but for binary labels they describe the probability of a one, and
+    for successes their share of the trials. For levels and classes `mean` is the number of the most
+    probable one; the `std` and `interval` of a class are those of its probability.
     """
 
     likelihood: Likelihood
@@ -25,6 +28,7 @@ class Predictive:
     weights: Weights
     dtype: torch.dtype = torch.float64
     """Of the results."""
+    extras: Extras = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Predictive({self.likelihood}, rows={self.logits.mean.shape[1]})"
@@ -44,22 +48,37 @@ class Predictive:
         if not 0 < level < 1:
             raise LDRError(f"level must lie between 0 and 1; got {level!r}.")
         levels = (1 - level) / 2, (1 + level) / 2
-        lower, upper = self.likelihood.quantiles(self.logits, self.weights, levels).to(self.dtype)
+        ends = self.likelihood.quantiles(self.logits, self.weights, levels, self.extras)
+        lower, upper = ends.to(self.dtype)
         return lower, upper
 
-    def log_prob(self, labels: Tensor) -> Tensor:
-        """The log probability, or log density, of each row's label. That of a NaN is NaN."""
-        mean = self.logits.mean
+    @property
+    def probabilities(self) -> Tensor:
+        """[rows, levels]: of each level or class. Other labels have no columns here."""
+        return self.likelihood.probabilities(self.logits, self.weights).T.to(self.dtype)
+
+    def log_prob(self, labels: Tensor, event: Tensor | None = None) -> Tensor:
+        """The log probability, or log density, of each row's label. That of a NaN is NaN.
+
+        Where `event` is zero, it is the probability that a time lies beyond the label.
+        """
+        mean, likelihood = self.logits.mean, self.likelihood
         if not isinstance(labels, Tensor):
             raise LDRError(f"labels must be a tensor; got {type(labels).__name__}.")
-        if labels.shape != mean.shape[1:]:
+        if labels.shape != mean.shape[1:2]:
             raise LDRError(f"labels must have the shape [{mean.shape[1]}]; got {[*labels.shape]}.")
         labels = labels.detach().to(mean)
-        self.likelihood.check(labels)
-        encoded = self.likelihood.standardise(labels)
-        each = self.likelihood.log_density(self.logits, self.weights, encoded)
+        extras = {**self.extras, **from_tensors(likelihood, labels, event=event)}
+        likelihood.check(labels, extras)
+        missing = labels.isnan()
+        encoded = likelihood.standardise(labels, extras).masked_fill(missing, 0)
+        return replace(self, extras=extras).log_density(encoded).masked_fill(missing, torch.nan)
+
+    def log_density(self, encoded: Tensor) -> Tensor:
+        """`log_prob` of labels that have been checked and encoded."""
+        each = self.likelihood.log_density(self.logits, self.weights, encoded, self.extras)
         return (torch.logsumexp(each, dim=0) - math.log(len(each))).to(self.dtype)
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
-        return self.likelihood.moments(self.logits, self.weights)
+        return self.likelihood.moments(self.logits, self.weights, self.extras)

@@ -1,4 +1,4 @@
-"""Gauss-Hermite quadrature for expectations under a normal distribution."""
+"""Expectations under a normal distribution: Gauss-Hermite rules, and points of equal weight."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from scipy.special import roots_hermitenorm
+from scipy.special import ndtri, roots_hermitenorm
 from torch import Tensor
 
 FINE = 200
@@ -39,13 +39,15 @@ def log_average(log_values: Tensor, weights: Tensor) -> Tensor:
 
 
 def log_integral(
-    mean: Tensor, variance: Tensor, f: Formula, slope: Formula, curvature: Formula
+    mean: Tensor, variance: Tensor, start: Tensor, f: Formula, slope: Formula, curvature: Formula
 ) -> Tensor:
     """log E exp f(z) under N(mean, variance) for a concave f, given f' and -f''.
 
     The rule is centred on the integrand's mode, so exp f may be far narrower than the normal.
+    The search for that begins at `start`.
     """
-    std, mode = variance.sqrt(), torch.zeros_like(mean)  # the mode is in standard deviations
+    std = variance.sqrt()
+    mode = ((start - mean) / std.clamp(min=1e-30)).clamp(-10, 10)  # in standard deviations
     for _ in range(_MOST_NEWTON_STEPS):
         z = mean + std * mode
         precision = 1 + variance * curvature(z)
@@ -56,6 +58,38 @@ def log_integral(
     u, weights = normal_points(mode, 1 / precision, _ADAPTIVE_ORDER)
     log_ratio = (precision * (u - mode).square() - u.square() - precision.log()) / 2
     return log_average(f(mean + std * u) + log_ratio, weights)
+
+
+def strata(draws: int, total: int) -> np.ndarray:
+    """[repeats, draws]: about `total` evenly spaced levels, dealt out to the draws.
+
+    An average over the draws then integrates one more variable, at a cost that does not grow with
+    them. Each draw's levels span the whole range.
+    """
+    repeats = 2 * math.ceil(total / (2 * draws))
+    levels = ((np.arange(repeats * draws) + 0.5) / (repeats * draws)).reshape(repeats, draws)
+    levels[1::2] = levels[1::2, ::-1]
+    return levels
+
+
+def normal_strata(draws: int, total: int) -> np.ndarray:
+    """The `strata` of a standard normal, stretched to make up the variance that they miss."""
+    points = ndtri(strata(draws, total))
+    return points / points.std()
+
+
+@cache
+def normal_cloud(count: int, dimensions: int) -> np.ndarray:
+    """[count, dimensions]: quasi-random points of equal weight under N(0, I), in opposite pairs.
+
+    They have exactly that covariance if the pairs are at least as many as the dimensions.
+    """
+    engine = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0)
+    points = ndtri(engine.draw(count // 2, dtype=torch.float64).numpy().clip(1e-6, 1 - 1e-6))
+    left, _, right = np.linalg.svd(points, full_matrices=False)
+    points = left @ right
+    points /= np.sqrt(np.square(points).mean(0))
+    return np.r_[points, -points]
 
 
 def sufficient_order(variance: Tensor) -> int:

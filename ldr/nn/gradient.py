@@ -39,9 +39,9 @@ def evidence_gradient(
         evidence, solution = network.evidence(prior.weights(leaf), batch)
         total = (evidence * batch.weight).sum(-1)
         (gradient,) = torch.autograd.grad(total.sum(), leaf)
-    failures = solution.info.view_as(evidence).count_nonzero(-1)
+    failures = solution.info.view(len(evidence), -1).count_nonzero(-1)
     return gradient, Diagnostics(
         evidence=torch.where(failures == 0, total.detach().to(position.dtype), torch.nan),
-        residual=solution.residual.view_as(evidence).sum(-1) / batch.weight.count_nonzero(),
+        residual=solution.residual.view(len(evidence), -1).sum(-1) / batch.weight.count_nonzero(),
         failures=failures.float(),
     )

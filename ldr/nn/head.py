@@ -14,6 +14,8 @@ from ldr.inference.arithmetic import full_precision
 from ldr.inference.heads import Design, HeadInference
 from ldr.likelihoods import likelihood_class
 from ldr.likelihoods.base import Likelihood, Weights
+from ldr.likelihoods.extras import Extras, from_tensors
+from ldr.likelihoods.levels import Levels
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.blocks import Blocks
 from ldr.nn.head_prior import HeadPrior
@@ -28,7 +30,7 @@ class Prior(NamedTuple):
     """N(mu, Sigma) over the weights of any task, of which the last is the intercept. In float64."""
 
     mean: Tensor
-    """[in_features + 1]"""
+    """[in_features + 1]; or [classes, in_features + 1], if each class has a head."""
     root: Tensor
     """[in_features + 1, in_features + 1]: the Cholesky factor of the covariance."""
 
@@ -39,7 +41,10 @@ class Prior(NamedTuple):
 
 
 class Posterior(NamedTuple):
-    """A Gaussian over each task's weights, of which the last is the intercept. All in float64."""
+    """A Gaussian over each task's weights, of which the last is the intercept. All in float64.
+
+    If each class has a head, `mean` and `root` have an axis over the classes behind their first.
+    """
 
     task: Tensor
     """[tasks]: their ids, which `condition` gives in increasing order."""
@@ -49,6 +54,9 @@ class Posterior(NamedTuple):
     """[tasks, in_features + 1, in_features + 1]: a square root of the covariance."""
     evidence: Tensor
     """[tasks]: the log evidence, or the ELBO, of each task's labels."""
+    noise: Tensor
+    """[tasks, 2]: under `student`, the mean and variance of each task's log noise level, in units
+    in which its prior is N(0, 1). Otherwise [tasks, 0]."""
 
     @property
     def covariance(self) -> Tensor:
@@ -64,11 +72,13 @@ class BayesianHead(nn.Module):
     network below it on `loss`; then `condition` on any tasks' labelled rows, and `predict`.
 
     Rows come flat and in any order: `features` is [rows, in_features], and `task` and `labels` are
-    [rows]. Task ids are any integers. A row whose label is NaN is left out.
+    [rows]. Task ids are any integers. A row whose label is NaN is left out. Further tensors
+    [rows] go by keyword: a `weight`, and the `trials`, `exposure` or `event` of the likelihood.
 
     Args:
         in_features: The features of a row.
         likelihood: Its name, or an instance such as `Gaussian(centre=50, scale=10)`.
+        levels: For `ordinal` and `categorical`, their number. Labels count from zero.
         covariance: Of the prior, `diagonal` or `full`.
         posterior: Over each task's weights, `variational`, `laplace` or `map`.
         solver_steps: Newton or natural-gradient steps in `loss`; by default the likelihood's.
@@ -80,6 +90,7 @@ class BayesianHead(nn.Module):
         in_features: int,
         likelihood: str | Likelihood = "bernoulli",
         *,
+        levels: int | None = None,
         covariance: str = ModelSettings.covariance,
         posterior: str = ModelSettings.posterior,
         solver_steps: int | None = ModelSettings.solver_steps,
@@ -88,8 +99,7 @@ class BayesianHead(nn.Module):
         super().__init__()
         if not isinstance(in_features, int | Integral) or in_features < 0:
             raise LDRError(f"in_features must be an integer of at least 0; got {in_features!r}.")
-        if not isinstance(likelihood, Likelihood):
-            likelihood = likelihood_class(likelihood)()
+        likelihood = _likelihood(likelihood, levels)
         self.in_features = in_features
         self.inference = HeadInference(likelihood, posterior, solver_steps, solver)
         self._prior = HeadPrior(likelihood, in_features, covariance=covariance)
@@ -124,32 +134,43 @@ class BayesianHead(nn.Module):
         weights = self._weights(torch.float64)
         return {name: weights[name][0] for name in self.likelihood.parameters}
 
-    def forward(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor) -> Tensor:
         """The `loss`. Wrappers such as DistributedDataParallel see only this call."""
         if torch.compiler.is_compiling():  # the solver is compiled already, and cannot be traced
-            return torch.compiler.disable(self._loss)(features, task, labels)
-        return self._loss(features, task, labels)
+            return torch.compiler.disable(self._loss)(features, task, labels, **extras)
+        return self._loss(features, task, labels, **extras)
 
-    def loss(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
-        """The negative log evidence of the labels (or the negative ELBO), in nats a row.
+    def loss(self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor) -> Tensor:
+        """The negative log evidence of the labels (or the negative ELBO), in nats a weighted row.
 
         The rows of a task inform one another only within one call, so pass several together.
         """
-        return self(features, task, labels)
+        return self(features, task, labels, **extras)
 
     @torch.no_grad()
-    def condition(self, features: Tensor, task: Tensor, labels: Tensor) -> Posterior:
+    def condition(
+        self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor
+    ) -> Posterior:
         """The posterior of each task that has labels here, under the prior as it now is."""
-        features, task, labels = self._labelled(features, task, labels)
+        features, task, labels, given = self._labelled(features, task, labels, extras)
         weights, ids = self._weights(torch.float64), task.unique()
         posterior, factor = self._prior_of(ids, weights), weights["head.factor"]
         for numbers, index, mask in _padded(task):
             design = Design.of(with_one(features[index])[None], weights)
-            heads, evidence, _ = self.inference.fit(weights, design, labels[index], mask.double())
+            weight, own = _gathered(given, index, mask.double())
+            heads, evidence, _ = self.inference.fit(
+                weights, design, labels[index], weight, None, own
+            )
+            heads, noise = self.inference.apart(heads)
             # theta = mu + L u, and u has the precision factor factor'.
             root = torch.linalg.solve_triangular(heads.factor[0], factor.mT, upper=False).mT
-            posterior.mean[numbers] += heads.mean[0] @ factor[0].T
-            posterior.root[numbers], posterior.evidence[numbers] = root, evidence[0]
+            posterior.mean[numbers] += (heads.mean[0] @ factor[0].T).view(
+                -1, *posterior.mean.shape[1:]
+            )
+            posterior.root[numbers] = root.view(-1, *posterior.root.shape[1:])
+            posterior.evidence[numbers] = self.inference.by_task(evidence)[0]
+            if noise:
+                posterior.noise[numbers] = torch.cat([*noise.values()], -1)[0]
         if (failed := ids[~posterior.evidence.isfinite()]).numel():
             raise LDRError(
                 f"The head of task {int(failed[0])} cannot be solved. "
@@ -158,52 +179,67 @@ class BayesianHead(nn.Module):
         return posterior
 
     @torch.no_grad()
-    def predict(self, posterior: Posterior, features: Tensor, task: Tensor) -> Predictive:
+    def predict(
+        self, posterior: Posterior, features: Tensor, task: Tensor, **extras: Tensor
+    ) -> Predictive:
         """Each row's predictive distribution. A task that the posterior lacks gets the prior."""
         self._check(features, task=task)
-        if posterior.mean.shape[1] != self.in_features + 1:
-            raise LDRError("This posterior is of a head with another number of features.")
         weights, task = self._weights(torch.float64), task.to(features.device, torch.long)
+        if unused := sorted(extras.keys() & {"weight", "event"}):
+            raise LDRError(f"predict takes no {unused[0]}. An event goes to its result's log_prob.")
+        given = {**from_tensors(self.likelihood, task.double(), **extras)}
         known = Posterior(*(part.to(features.device) for part in posterior))
         heads = self._prior_of(task.unique(), weights)
+        if any(x.shape[1:] != y.shape[1:] for x, y in zip(known, heads, strict=True)):
+            raise LDRError(
+                "This posterior is of a head with another number of features or likelihood."
+            )
         seen = torch.isin(heads.task, known.task)
         ids, order = known.task.sort()  # posteriors may have been joined
         if (twice := ids[1:][ids.diff() == 0]).numel():
             raise LDRError(f"This posterior has task {int(twice[0])} more than once.")
         places = order[torch.searchsorted(ids, heads.task[seen])]
-        heads.mean[seen], heads.root[seen] = known.mean[places], known.root[places]
+        for part, learned in zip(heads, known, strict=True):
+            part[seen] = learned[places]
 
-        mean, variance = heads.mean.new_empty(2, 1, len(task))
+        outputs, size = self.likelihood.outputs, self.in_features + 1
+        means, roots = heads.mean.view(-1, outputs, size), heads.root.view(-1, outputs, size, size)
+        mean, variance = means.new_empty(2, len(task), outputs)
         for numbers, index, mask in _padded(task):
             rows = with_one(features[index].double())
-            mean[0, index[mask]] = (rows @ heads.mean[numbers].unsqueeze(-1))[mask].squeeze(-1)
-            variance[0, index[mask]] = (rows @ heads.root[numbers]).square().sum(-1)[mask]
-        return replace(self.inference.predictive(weights, mean, variance), dtype=self._dtype)
+            mean[index[mask]] = (rows @ means[numbers].mT)[mask]
+            variance[index[mask]] = (rows[:, None] @ roots[numbers]).square().sum(-1).mT[mask]
+        if self.likelihood.task_noise:
+            noise = heads.noise[torch.searchsorted(heads.task, task)].T.unsqueeze(1)
+            given |= {"noise_mean": noise[0], "noise_variance": noise[1]}
+        mean, variance = (x.view(1, len(task), *heads.mean.shape[1:-1]) for x in (mean, variance))
+        return replace(self.inference.predictive(weights, mean, variance, given), dtype=self._dtype)
 
     @property
     def _dtype(self) -> torch.dtype:
         """Half precision cannot factorise a Gram matrix."""
         return torch.promote_types(self.coordinates["mean"].dtype, torch.float32)
 
-    def _loss(self, features: Tensor, task: Tensor, labels: Tensor) -> Tensor:
-        features, task, labels = self._labelled(features, task, labels)
+    def _loss(self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor) -> Tensor:
+        features, task, labels, given = self._labelled(features, task, labels, extras)
         weights = self._weights(self._dtype)
         # Even with no rows everything gets a gradient, for which other processes may be waiting.
         total = sum(0 * x.sum() for x in weights.values()) + features[:0].sum()
         residual = total.new_zeros(())
         for _, index, mask in _padded(task):
             design = Design.of(with_one(features[index])[None], weights)
-            given = labels[index].to(self._dtype), mask.to(self._dtype)
-            evidence, solution = self.inference.evidence(weights, design, *given)
-            total = total + torch.where(solution.info == 0, evidence, torch.nan).sum()
+            rows = labels[index].to(self._dtype), *_gathered(given, index, mask.to(self._dtype))
+            evidence, solution = self.inference.evidence(weights, design, *rows)
+            total = total + torch.where(solution.info.any(), torch.nan, evidence).sum()
             residual += solution.residual.sum()
-        if residual > _UNCONVERGED * len(task):
+        count = float(given["weight"].sum()) if "weight" in given else len(task)
+        if residual > _UNCONVERGED * count:
             warnings.warn(
                 "The heads are far from converged, so the loss and its gradient are rough. Bring "
                 "the features nearer to unit scale, as a LayerNorm does, or raise solver_steps.",
                 stacklevel=2,
             )
-        return (-total / max(len(task), 1)).to(self._dtype)
+        return (-total / (count or 1)).to(self._dtype)
 
     def _weights(self, dtype: torch.dtype) -> Weights:
         position = torch.cat([block.flatten() for block in self.coordinates.values()])
@@ -214,19 +250,23 @@ class BayesianHead(nn.Module):
     def _prior_of(self, ids: Tensor, weights: Weights) -> Posterior:
         """The posterior of tasks that have no rows."""
         mean, factor = weights["head.mean"], weights["head.factor"]
-        count = len(ids)
-        return Posterior(
-            ids, mean.repeat(count, 1), factor.repeat(count, 1, 1), mean.new_zeros(count)
-        )
+        count, root = len(ids), factor[0].expand(*mean.shape[1:], -1)
+        noise = mean.new_tensor([0.0, 1.0] * self.likelihood.task_noise)
+        mean, root, noise = (x.repeat(count, *[1] * x.ndim) for x in (mean[0], root, noise))
+        return Posterior(ids, mean, root, mean.new_zeros(count), noise)
 
-    def _labelled(self, features: Tensor, task: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    def _labelled(
+        self, features: Tensor, task: Tensor, labels: Tensor, extras: Extras
+    ) -> tuple[Tensor, Tensor, Tensor, Extras]:
         """The rows that have labels, on the features' device, with those labels encoded."""
         self._check(features, task=task, labels=labels)
         likelihood, device = self.likelihood, features.device
         task, labels = task.to(device, torch.long), labels.detach().to(device, torch.float64)
-        likelihood.check(labels)
+        extras = from_tensors(likelihood, labels, **extras)
+        likelihood.check(labels, extras)
         present = ~labels.isnan()
-        return features[present], task[present], likelihood.standardise(labels[present])
+        extras = {name: extra[present] for name, extra in extras.items()}
+        return features[present], task[present], likelihood.standardise(labels[present]), extras
 
     def _check(self, features: Tensor, **by_row: Tensor) -> None:
         for name, given in {"features": features, **by_row}.items():
@@ -244,6 +284,23 @@ class BayesianHead(nn.Module):
                 )
         if by_row["task"].is_floating_point():
             raise LDRError(f"task must hold integer ids; got {by_row['task'].dtype}.")
+
+
+def _likelihood(given: str | Likelihood, levels: int | None) -> Likelihood:
+    kind = type(given) if isinstance(given, Likelihood) else likelihood_class(given)
+    if isinstance(given, str) and issubclass(kind, Levels):
+        if levels is None:
+            raise LDRError(f"likelihood={given!r} needs the number of levels, as in levels=5.")
+        return kind.numbered(levels)
+    if levels is not None:
+        raise LDRError("levels goes with the name of the ordinal or the categorical likelihood.")
+    return given if isinstance(given, Likelihood) else kind()
+
+
+def _gathered(extras: Extras, index: Tensor, mask: Tensor) -> tuple[Tensor, Extras]:
+    """Each slot's weight, and its extras."""
+    own = {name: extra[index] for name, extra in extras.items()}
+    return mask * own["weight"].to(mask.dtype) if "weight" in own else mask, own
 
 
 def _padded(task: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -1,7 +1,6 @@
 """The prior over heads, theta ~ N(mu, Sigma), and over the likelihood's parameters."""
 
-import math
-
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +16,8 @@ class HeadPrior(nn.Module):
     """Maps the values of its `blocks` to `head.mean`, `head.factor` and the likelihood's weights.
 
     A head's weights form three groups: on the features, on the direct inputs, and the intercept.
-    Each group adds about one to a logit's variance.
+    Each group adds about one to a logit's variance. The heads of a task's classes have a mean each,
+    and one covariance.
 
     Args:
         columns: The table column behind each direct input.
@@ -41,26 +41,32 @@ class HeadPrior(nn.Module):
     ) -> None:
         super().__init__()
         check_values(covariance=covariance)
-        self.intercept, self._priors = intercept, likelihood.parameters
+        self.intercept, self.priors = intercept, likelihood.parameters
         groups = torch.tensor([0] * features + [1] * len(columns) + [2])
         unit, size = torch.tensor([features, len(set(columns)), 1])[groups].rsqrt(), len(groups)
+        unit[-1] = likelihood.intercept_spread
         rows, others = torch.tril_indices(size, size, -1)
-        register(self, groups=groups, _unit=unit, _typical_head=intercept * (groups == 2).float())
+        intercepts = torch.tensor(intercept + likelihood.base_logits, dtype=torch.float32)
+        register(
+            self, groups=groups, _unit=unit, _typical_head=intercepts[..., None] * (groups == 2)
+        )
         register(self, _identity=torch.eye(size), _below_diagonal=rows * size + others)
         self.blocks = self._head_blocks(covariance) | {
-            name: Block((), prior.spread, math.log(prior.median))
-            for name, prior in self._priors.items()
+            name: Block(
+                np.shape(prior.median), prior.spread, torch.tensor(np.log(prior.median)).float()
+            )
+            for name, prior in self.priors.items()
         }
 
     def forward(self, values: Weights, chains: int) -> Weights:
-        shared = {name: values[name].exp() + prior.floor for name, prior in self._priors.items()}
+        shared = {name: values[name].exp() + prior.floor for name, prior in self.priors.items()}
         return self._head(values, self._identity.expand(chains, -1, -1)) | shared
 
     def _head_blocks(self, covariance: str) -> dict[str, Block]:
         """Every scale here is a logarithm."""
         size, medians = len(self._unit), torch.tensor(_GROUP_MEDIANS)
         blocks = {
-            "head.mean": Block((size,), 0.4 * self._unit),
+            "head.mean": Block(tuple(self._typical_head.shape), 0.4 * self._unit),
             "head.mean_scales": Block((3,), 1.0, optimisable=False),
             "head.scales": Block((size,), 0.7, self._unit.log()),
             "head.group_scales": Block((3,), 1.5, medians.log(), optimisable=False),
@@ -78,6 +84,7 @@ class HeadPrior(nn.Module):
             rows = rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
         scale = (z["head.scales"] + z["head.group_scales"].index_select(1, self.groups)).exp()
         spread = z["head.mean_scales"].exp().index_select(1, self.groups)
+        spread = spread.view(len(spread), *[1] * (self._typical_head.ndim - 1), -1)
         mean = torch.addcmul(self._typical_head, z["head.mean"], spread)
         return {"head.mean": mean, "head.factor": scale.unsqueeze(-1) * rows}
 
@@ -89,4 +96,5 @@ class FixedHeadPrior(HeadPrior):
         return {}
 
     def _head(self, z: Weights, rows: Tensor) -> Weights:
-        return {"head.mean": torch.zeros_like(rows[:, 0]), "head.factor": rows * self._unit}
+        mean = rows.new_zeros(len(rows), *self._typical_head.shape)
+        return {"head.mean": mean, "head.factor": rows * self._unit}

@@ -32,7 +32,7 @@ class Network:
     sharing: Sharing = field(default_factory=Sharing)
 
     def __post_init__(self) -> None:
-        self.sharing.check(self.encoder)
+        self.sharing.check(self.encoder, self.likelihood)
 
     def to_json(self) -> dict[str, Any]:
         """The `architecture` of a saved model."""
@@ -89,7 +89,7 @@ class Network:
     @property
     def fusible(self) -> bool:
         """Whether the CPU kernels can run the encoder as well as the heads."""
-        usual = self.encoder.compiled and self.sharing.identical and cpu.can_fuse(self.likelihood)
+        usual = self.encoder.compiled and self.sharing.identical and self.likelihood.outputs == 1
         return usual and self.inference.compiles and self.head_size <= _LARGEST_FUSED_HEAD
 
     def fuses(self, batch: Batch) -> bool:
@@ -118,17 +118,24 @@ class Network:
     def evidence(self, weights: Weights, batch: Batch) -> tuple[Float[Tensor, "c tasks"], Solution]:
         """Each task's log evidence or ELBO in training, differentiable in the weights."""
         design = self.design(weights, batch, training=True)
-        return self.inference.evidence(weights, design, batch.labels, batch.mask)
+        return self.inference.evidence(
+            weights, design, batch.labels, batch.row_weights, batch.extras
+        )
 
     @torch.no_grad()
     def fit(self, weights: Weights, batch: Batch, prior: Heads | None = None) -> Fit:
         """`HeadInference.fit` on a batch in float64, under weights from `Encoder.in_double`."""
         if not self.fuses(batch):
             design = self.design(weights, batch, prior)
-            return self.inference.fit(weights, design, batch.labels, batch.mask, prior)
-        method = self.inference.posterior, self.likelihood
-        packed, *results = cpu.fused.fit(weights, batch, prior.packed if prior else None, *method)
+            given = batch.labels, batch.row_weights, prior, batch.extras
+            return self.inference.fit(weights, design, *given)
+        start, method = None, (self.inference.posterior, self.likelihood)
+        if prior:
+            (start, _), earlier_noise = self.inference.apart(prior)
+            batch = batch._replace(extras={**batch.extras, **earlier_noise})
+        packed, *results, noise = cpu.fused.fit(weights, batch, start, *method)
         heads = Heads(packed, packed[..., :0])
+        heads = heads.with_noise(noise) if self.likelihood.task_noise else heads
         return Fit(prior.updated(heads) if prior else heads, *results)
 
     @torch.no_grad()
@@ -140,12 +147,23 @@ class Network:
         Args:
             arranged: What `cpu.fused.arrange` makes of the weights, if that is at hand.
         """
+        heads, noise = self.inference.apart(heads)
         if self.fuses(batch):
             arranged = arranged or cpu.fused.arrange(weights, self.inputs)
             mean, variance = cpu.fused.logits(arranged, batch, heads.packed).unbind(-1)
         else:
             mean, variance = heads.logits(*self.design(weights, batch, heads)[:2])
-        mean, variance = mean.flatten(1), variance.flatten(1)
-        if not (real := batch.mask.flatten().bool()).all():
-            mean, variance = mean[:, real], variance[:, real]
-        return self.inference.predictive(weights, mean, variance)
+        real = batch.mask.flatten().bool()
+        padded = not real.all()
+
+        def by_row(x: Tensor) -> Tensor:
+            flat = x.expand(*x.shape[:-2], *batch.mask.shape).flatten(-2)
+            return flat[..., real] if padded else flat
+
+        def by_output(x: Tensor) -> Tensor:
+            if (outputs := self.likelihood.outputs) == 1:
+                return by_row(x)
+            return by_row(x.unflatten(1, (-1, outputs)).transpose(1, 2)).mT
+
+        extras = {name: by_row(x) for name, x in {**batch.extras, **noise}.items()}
+        return self.inference.predictive(weights, by_output(mean), by_output(variance), extras)

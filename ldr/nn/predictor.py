@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ldr.inference.gaussians import Heads
 from ldr.inference.kernels import cpu
 from ldr.likelihoods.base import Weights
+from ldr.likelihoods.extras import NO_EXTRAS, Extras
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.network import Network
 from ldr.nn.store import HeadStore
@@ -41,14 +42,26 @@ class Predictor(nn.Module):
         self.network, self.heads = network, heads
         self.weights = network.encoder.in_double(weights)
 
-    def forward(self, inputs: Float[Tensor, "rows d"], task: Int[Tensor, " rows"]) -> Predictive:
+    def forward(
+        self,
+        inputs: Float[Tensor, "rows d"],
+        task: Int[Tensor, " rows"],
+        extras: Extras = NO_EXTRAS,
+    ) -> Predictive:
         """The predictive distribution of each row of encoded inputs, under its task's head."""
+        network, draws = self.network_for(len(inputs)), self.heads.draws
+        noise = ["noise_mean", "noise_variance"] * network.likelihood.task_noise
 
-        def logits(predictive: Predictive, _: Tensor) -> list[Tensor]:
-            return [*predictive.logits.mean, *predictive.logits.variance]
+        def parts(predictive: Predictive, _: Tensor) -> list[Tensor]:
+            found = [predictive.logits.mean, predictive.logits.variance]
+            found += [predictive.extras[name] for name in noise]
+            return [row for x in found for row in x.movedim(1, -1).flatten(0, -2)]
 
-        moments = torch.from_numpy(self.each_row(inputs.detach(), task.numpy(), logits))
-        return self.network_for(len(inputs)).inference.predictive(self.weights, *moments.chunk(2))
+        found = torch.from_numpy(self.each_row(inputs.detach(), task.numpy(), parts, None, extras))
+        shape = -1, draws, *network.likelihood.base_logits.shape
+        mean, variance, *others = found.unflatten(0, shape).movedim(-1, 2)
+        extras = {**extras, **dict(zip(noise, others, strict=True))}
+        return network.inference.predictive(self.weights, mean, variance, extras)
 
     def network_for(self, answers: int) -> Network:
         """torch gives a few answers sooner than the compiled kernels can be loaded."""
@@ -56,12 +69,17 @@ class Predictor(nn.Module):
         return self.network.inferring(solver="torch") if few else self.network
 
     def each_row(
-        self, inputs: Tensor, task: Indices, statistic: Statistic, progress: Progress | None = None
+        self,
+        inputs: Tensor,
+        task: Indices,
+        statistic: Statistic,
+        progress: Progress | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> np.ndarray:
         """[statistics, rows], a batch at a time."""
         count = int(task.max(initial=-1)) + 2
         unlabelled = torch.from_numpy(np.zeros(len(inputs)))  # which takes no memory
-        tasks = Tasks.group(inputs, unlabelled, task + 1, count)
+        tasks = Tasks.group(inputs, unlabelled, task + 1, count, extras=extras)
         return self.each_example(tasks, np.arange(count) - 1, statistic, progress)
 
     def each_example(
@@ -75,7 +93,7 @@ class Predictor(nn.Module):
         # Rows are independent given their head, so a long task can be cut anywhere.
         cuts = np.union1d(tasks.offsets, np.arange(0, len(tasks.order), _LONGEST_RUN))
         runs, owners = replace(tasks, offsets=cuts), owners[tasks.owners[cuts[:-1]]]
-        slots, done = (_FUSED_CELLS if network.fusible else _BATCH_CELLS) // self.heads.draws, 0
+        slots, done = (_FUSED_CELLS if network.fusible else _BATCH_CELLS) // self._copies, 0
         for group in sweep(runs.lengths, slots, network.latent_size // 4):
             batch, examples = runs.batch(group)
             batch = batch._replace(tasks=torch.from_numpy(owners[group])).to("cpu", torch.float64)
@@ -92,20 +110,28 @@ class Predictor(nn.Module):
         owners: Indices,
         statistic: Statistic,
         progress: Progress | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> np.ndarray:
-        """[statistics, heads, rows]: these heads on every row, whose features they share."""
-        results, draws = self._blank(statistic, len(owners), len(inputs)), self.heads.draws
+        """[statistics, tasks, rows]: these tasks on every row, to which the extras broadcast."""
+        results, draws = self._blank(statistic, len(owners), len(inputs)), self._copies
+        extras = {name: x.expand(len(owners), len(inputs)) for name, x in extras.items()}
         network = self.network_for(len(owners) * len(inputs))
         for some in slices(len(owners), _HEAD_NUMBERS // (draws * network.latent_size**2)):
             heads, tasks = self.heads.select(owners[some]), torch.from_numpy(owners[some])
             for rows in slices(len(inputs), max(_BATCH_CELLS // (draws * len(tasks)), 8)):
                 index = torch.arange(rows.stop - rows.start).expand(len(tasks), -1)
                 batch = Batch.unlabelled(inputs[rows].double(), index, tasks)
+                batch = batch._replace(extras={name: x[some, rows] for name, x in extras.items()})
                 values = statistic(self._predict(network, batch, heads), rows.start + index.ravel())
                 results[:, some, rows] = torch.stack(values).view(-1, *index.shape)
                 if progress:
                     progress(some.start * len(inputs) + len(tasks) * rows.stop, results[0].numel())
         return results.numpy()
+
+    @property
+    def _copies(self) -> int:
+        """The logits of one row."""
+        return self.heads.draws * self.network.likelihood.outputs
 
     def _predict(self, network: Network, batch: Batch, heads: Heads) -> Predictive:
         return network.predict(self.weights, batch, heads, network.fusible and self._arranged)
@@ -116,8 +142,10 @@ class Predictor(nn.Module):
 
     def _blank(self, statistic: Statistic, *shape: int) -> Tensor:
         """Room for the results. Trying the statistic on no rows shows how many it has."""
-        none = torch.zeros(self.heads.draws, 0, dtype=torch.float64)
-        predictive = self.network_for(0).inference.predictive(self.weights, none, none)
+        likelihood, none = self.network.likelihood, torch.zeros(self.heads.draws, 0).double()
+        logits = none.new_zeros(*none.shape, *likelihood.base_logits.shape)
+        noise = {"noise_mean": none, "noise_variance": none}
+        predictive = self.network_for(0).inference.predictive(self.weights, logits, logits, noise)
         return none.new_zeros(len(statistic(predictive, none[0].long())), *shape)
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize, pad
 from ldr.errors import LDRError
 from ldr.inference.heads import Design
 from ldr.inference.regression import pose
-from ldr.likelihoods.base import Weights
+from ldr.likelihoods.base import Likelihood, Weights
 from ldr.nn.blocks import Block
 from ldr.nn.encoders import Encoder, TanhEncoder
 from ldr.nn.encoders.tanh import activations
@@ -37,8 +37,8 @@ class Sharing:
     shares: ClassVar[bool] = True
     """Whether a task learns anything from the others."""
 
-    def check(self, encoder: Encoder) -> None:
-        """Refuse an encoder that cannot be shared in this way."""
+    def check(self, encoder: Encoder, likelihood: Likelihood) -> None:
+        """Refuse a model that cannot be shared in this way."""
         if not (self.identical or isinstance(encoder, TanhEncoder)):
             raise LDRError(f"sharing={self.name} needs the tanh network: model.backbone=tanh.")
 
@@ -96,8 +96,13 @@ class SoftSharing(Sharing):
 
     name, identical = "soft", False
 
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
+    def check(self, encoder: Encoder, likelihood: Likelihood) -> None:
+        super().check(encoder, likelihood)
+        if likelihood.outputs > 1:
+            raise LDRError(
+                "sharing=soft lets a task's LDR deviate along the direction of its one head, and "
+                f"likelihood={likelihood.name} has a head for each class. Use sharing=hard."
+            )
         if not encoder.features:
             raise LDRError("sharing=soft varies the LDR's weights, and this model has no LDR.")
         if not self.deviation_size(encoder):
@@ -133,7 +138,8 @@ class SoftSharing(Sharing):
         solver = replace(network.inference, posterior="laplace").solver_on(batch.mask.device)
 
         def mode(design: Design) -> Tensor:
-            problem, _ = pose(network.likelihood, *design[:2], batch.labels, batch.mask, weights)
+            given = batch.labels, batch.row_weights, weights, batch.extras
+            problem, _ = pose(network.likelihood, design.offset, design.matrix, *given)
             heads = solver(problem, _LINEARISING_STEPS).mean[:, : rigid.matrix.shape[-1]]
             return heads.unflatten(0, rigid.offset.shape[:2]).to(rigid.offset.dtype)
 

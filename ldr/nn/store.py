@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,24 +16,40 @@ from ldr.ragged.tasks import Indices
 _CHUNK_BYTES = 1 << 24
 
 
-def packed_sizes(network: Network) -> list[int]:
-    """A head's numbers: its mean, the lower triangle of its factor, and its linearisation point."""
-    size = network.latent_size
-    return [size, size * (size + 1) // 2, network.head_size if size > network.head_size else 0]
+class HeadSizes(NamedTuple):
+    """How many numbers a task has under one draw."""
+
+    size: int
+    """The coordinates of a head's posterior, with any deviation and noise level."""
+    point: int
+    """Those of its linearisation point."""
+    outputs: int
+    """The task's heads."""
+
+    @classmethod
+    def of(cls, network: Network) -> "HeadSizes":
+        """For this network's tasks."""
+        size, likelihood = network.latent_size, network.likelihood
+        point = network.head_size if size > network.head_size else 0
+        return cls(size + likelihood.task_noise, point, likelihood.outputs)
+
+    @property
+    def numbers(self) -> int:
+        """In all: each head's mean, the lower triangle of its factor, and its point."""
+        return self.outputs * (self.size * (self.size + 3) // 2 + self.point)
 
 
-def pack(heads: Heads) -> Tensor:
+def pack(heads: Heads, tasks: int) -> Tensor:
     """To float32 [tasks, draws, numbers], so that a task's heads are contiguous."""
     packed = torch.cat(heads, dim=-1) if heads.linearisation.numel() else heads.packed
-    return packed.transpose(0, 1).float()
+    return packed.reshape(len(packed), tasks, -1).transpose(0, 1).float()
 
 
 @dataclass(frozen=True, repr=False)
 class HeadStore:
     """Each of the `chunks` returns the packed heads of `chunk_tasks` tasks."""
 
-    sizes: list[int]
-    """The `packed_sizes`."""
+    sizes: HeadSizes
     draws: int
     chunk_tasks: int
     chunks: Sequence[Callable[[], Tensor]]
@@ -42,7 +59,7 @@ class HeadStore:
         """A store of heads that are in memory."""
         chunk_tasks = max(1, _CHUNK_BYTES // packed[0].nbytes)
         chunks = [chunk.detach for chunk in packed.split(chunk_tasks)]
-        return cls(packed_sizes(network), packed.shape[1], chunk_tasks, chunks)
+        return cls(HeadSizes.of(network), packed.shape[1], chunk_tasks, chunks)
 
     def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
         """A store with these heads set or appended. It shares the chunks that they do not touch."""
@@ -57,16 +74,17 @@ class HeadStore:
 
     def select(self, tasks: Indices) -> Heads:
         """These tasks' heads. The number -1 gets the prior."""
-        size, triangle, point = self.sizes
-        packed = np.empty((len(tasks), self.draws, sum(self.sizes)), np.float32)
+        size, point, outputs = self.sizes
+        packed = np.empty((len(tasks), self.draws, self.sizes.numbers), np.float32)
         prior = np.r_[np.zeros(size), np.eye(size)[np.tril_indices(size)], np.zeros(point)]
         chunk, within = np.divmod(tasks, self.chunk_tasks)
         # Neighbours are mostly in one chunk, and are then copied straight into place.
         for start, end in pairwise([*np.flatnonzero(np.diff(chunk, prepend=-2)), len(tasks)]):
             if chunk[start] < 0:
-                packed[start:end] = prior
+                packed[start:end] = np.tile(prior, outputs)
             else:
                 stored = self.chunks[chunk[start]]().numpy()
                 stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
-        heads, points = torch.from_numpy(packed).transpose(0, 1).split([size + triangle, point], -1)
+        by_head = torch.from_numpy(packed).transpose(0, 1).unflatten(2, (outputs, -1)).flatten(1, 2)
+        heads, points = by_head.split([len(prior) - point, point], -1)
         return Heads(heads, points.double())

@@ -110,6 +110,11 @@ def too_thin(model: ModelState) -> str | None:
             "More classes would change the question, so there is no forecast for them. "
             "Training with data.holdout_tasks measures the examples that a new class needs."
         )
+    if (likelihood := model.schema.likelihood).outputs > 1:
+        raise LDRError(
+            f"The forecast follows one head a task, and likelihood={likelihood.name} has one for "
+            "each class. Training with data.holdout_tasks measures the rows that a new task needs."
+        )
     tasks, rows = len(model.tasks), int(model.tasks["rows"].sum())
     if tasks < _FEWEST_TASKS:
         return f"it takes {_FEWEST_TASKS} tasks to see what tasks share, and the run has {tasks}"
@@ -118,7 +123,7 @@ def too_thin(model: ModelState) -> str | None:
     if rows < 1.5 * tasks:
         return "most tasks have one row, so their differences cannot be told from noise"
     saved = model.laplace_prior()
-    return model.schema.likelihood.shortage(float(saved["rows"]), float(saved["intercept"]))
+    return likelihood.shortage(float(saved["rows"]), float(saved["intercept"]))
 
 
 def forecast(

@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ldr.likelihoods.extras import NO_EXTRAS, Extras
+
 
 class Batch(NamedTuple):
     """Tasks of similar length. The LDR runs on `inputs`, which holds no padding."""
@@ -20,6 +22,14 @@ class Batch(NamedTuple):
     """Makes the weighted sum over this batch an unbiased estimate of the sum over all tasks."""
     tasks: Int[Tensor, " tasks"]
     """Each task's number in the data set."""
+    extras: Extras = NO_EXTRAS
+    """Each is [tasks, m]. Padding repeats those of any row."""
+
+    @property
+    def row_weights(self) -> Float[Tensor, "tasks m"]:
+        """The `mask`, times any weights that the rows have."""
+        weight = self.extras.get("weight")
+        return self.mask if weight is None else self.mask * weight.to(self.mask.dtype)
 
     @classmethod
     def unlabelled(cls, inputs: Tensor, index: Tensor, tasks: Tensor) -> "Batch":
@@ -34,9 +44,11 @@ class Batch(NamedTuple):
         return chosen.transpose(0, 1).unflatten(1, self.index.shape)
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Batch":
-        """Move every field, and cast those that are floating point."""
-        moved = (send(field, device) for field in self)
-        return Batch(*(x.to(dtype) if dtype and x.is_floating_point() else x for x in moved))
+        """Move every field, and cast those that are floating point. The extras stay in float64."""
+        tensors = self.inputs, self.index, self.labels, self.mask, self.weight, self.tasks
+        moved = (send(field, device) for field in tensors)
+        batch = Batch(*(x.to(dtype) if dtype and x.is_floating_point() else x for x in moved))  # type: ignore[arg-type]
+        return batch._replace(extras={name: send(x, device) for name, x in self.extras.items()})
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

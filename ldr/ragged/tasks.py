@@ -1,13 +1,15 @@
 """Baxter's (n, m)-sample, with any m for each task, stored without padding."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ldr.likelihoods.extras import NO_EXTRAS, RULES, Extras
 from ldr.ragged.batch import Batch, send
 
 Indices = NDArray[np.int64]
@@ -26,14 +28,26 @@ class Tasks:
     offsets: Indices
     rows: Indices | None = None
     """Each example's row of `inputs`, where tasks share rows. Otherwise example j has row j."""
+    extras: Extras = field(default_factory=dict)
+    """Each has an entry for each of the `labels`."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """The first release pickled no extras."""
+        vars(self).update({"extras": {}} | fields)
 
     @classmethod
     def group(
-        cls, inputs: Tensor, labels: Tensor, task: Indices, count: int, rows: Indices | None = None
+        cls,
+        inputs: Tensor,
+        labels: Tensor,
+        task: Indices,
+        count: int,
+        rows: Indices | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> "Tasks":
         """Group examples by their task's number. Tasks may be left without any."""
         offsets = np.concatenate([[0], np.bincount(task, minlength=count).cumsum()])
-        return cls(inputs, labels, np.argsort(task, kind="stable"), offsets, rows)
+        return cls(inputs, labels, np.argsort(task, kind="stable"), offsets, rows, extras)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -65,8 +79,10 @@ class Tasks:
         return examples if self.rows is None else self.rows[examples]
 
     def to(self, device: torch.device) -> "Tasks":
-        """With the inputs and labels on that device."""
-        return replace(self, inputs=self.inputs.to(device), labels=self.labels.to(device))
+        """With the tensors on that device."""
+        inputs, labels = self.inputs.to(device), self.labels.to(device)
+        extras = {name: extra.to(device) for name, extra in self.extras.items()}
+        return replace(self, inputs=inputs, labels=labels, extras=extras)
 
     def first(self, counts: Indices) -> "Tasks":
         """Only the first so many examples of each task."""
@@ -128,15 +144,16 @@ class Tasks:
             index = _rows(places, index)
 
         device, dtype = self.inputs.device, self.labels.dtype
-        real = send(mask, device).to(dtype)
+        real, labelled = send(mask, device).to(dtype), send(labelled, device)
         weights = torch.from_numpy(weight * np.maximum(lengths / width, 1)).to(dtype)
         batch = Batch(
             inputs=_rows(self.inputs, send(rows, device)),
             index=send(index, device),
-            labels=_rows(self.labels, send(labelled, device)) * real,
+            labels=_rows(self.labels, labelled) * real,
             mask=real,
             weight=send(weights, device),
             tasks=send(torch.from_numpy(tasks), device),
+            extras={name: _rows(extra, labelled) for name, extra in self.extras.items()},
         )
         return batch, examples
 
@@ -186,6 +203,8 @@ class Tasks:
         chunks = self.inputs.split(_HASHED_NUMBERS // max(width, 1))
         rows = np.concatenate([_bits(chunk) @ columns for chunk in chunks])
         hashes = _scramble(_bits(self.labels)[self.order] + np.uint64(1))
+        for name in filter(self.extras.__contains__, RULES):
+            hashes = _scramble(hashes + _bits(self.extras[name])[self.order])
         hashes = _scramble(hashes + _scramble(rows[self.rows_of(self.order)]))
         totals = np.concatenate([np.zeros(1, np.uint64), hashes.cumsum()])
         return np.diff(totals[self.offsets]).view(np.int64)

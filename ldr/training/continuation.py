@@ -16,6 +16,7 @@ from ldr.data.table import Table, name_key
 from ldr.errors import LDRError, listing
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
+from ldr.likelihoods import AUTO
 from ldr.nn.encoders import ModuleEncoder
 from ldr.nn.laplace_prior import LaplacePrior
 from ldr.nn.network import Network
@@ -33,6 +34,7 @@ def schema(earlier: ModelState, table: Table, settings: DataSettings) -> Schema:
     given = {role: name for role, name in names.items() if name != usual[role]}
     layout = earlier.schema.layout.renamed(table, **given)
     _check_encoding(earlier.schema, table, settings)
+    earlier.schema.warn_of_lost_weights(layout, table)
     return earlier.schema.with_layout(layout.with_tasks(layout.named_tasks(table)))
 
 
@@ -50,8 +52,9 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         "data.features": settings.features is not None and used - named("features"),
         "data.ignore": used & named("ignore"),
         "data.categorical": numeric & named("categorical"),
-        "likelihood": settings.likelihood not in ("auto", schema.likelihood.name),
+        "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
         "data.positive": positive and positive != getattr(schema.likelihood, "positive", None),
+        "data.levels": settings.levels not in (None, [*getattr(schema.likelihood, "levels", ())]),
     }
     if differing := [setting for setting, differs in conflicts.items() if differs]:
         raise LDRError(

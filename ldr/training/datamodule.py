@@ -1,5 +1,6 @@
 """A table of tasks as a LightningDataModule."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from ldr.data.layouts import Layout, layout_of
 from ldr.errors import LDRError
 from ldr.evaluation import few_shot
 from ldr.fitted.model import FittedModel, load
+from ldr.likelihoods import AUTO
 from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
@@ -25,6 +27,9 @@ from ldr.training import continuation, defaults, hardware, pickles, validation
 
 class TaskDataModule(LightningDataModule):
     """The tasks' data, which is read and checked at once."""
+
+    _open_to: DataSettings | None = None
+    """The settings, if `auto` found plain numbers."""
 
     @takes(DataSettings)
     def __init__(self, *table: Any, **settings: Any) -> None:
@@ -40,6 +45,8 @@ class TaskDataModule(LightningDataModule):
             header = layout_of(**values(given, Layout)).header
             self.table = read_table(given.table, header, given.decimal, image_size=given.image_size)
             self.dataset = prepare(self.table, given)
+            if self.dataset.chosen_as and self.dataset.schema.likelihood.name in AUTO.values():
+                self._open_to = replace(given, table=None)
         else:
             self.table = self.init.schema.read(given.table, given.decimal)
             schema = continuation.schema(self.init, self.table, given)
@@ -81,6 +88,16 @@ class TaskDataModule(LightningDataModule):
             return float(self.init.laplace_prior()["intercept"])
         return self.stream.base_logit(self.dataset.schema.likelihood)
 
+    def follow(self, likelihood: str) -> bool:
+        """Encode the labels anew if `auto` gave a run another likelihood for plain numbers."""
+        if not self._open_to or {likelihood, self.dataset.schema.likelihood.name} != {
+            *AUTO.values()
+        }:
+            return False
+        self.dataset = prepare(self.table, replace(self._open_to, likelihood=likelihood))
+        self.stream.tasks = self.dataset.train
+        return True
+
     def size_batches(self, device_type: str, network: Network, ranks: int = 1) -> None:
         """Takes the default `batch_rows` of a `cpu` or `cuda` device, unless one was given."""
         if self._given_batch_rows:
@@ -106,6 +123,7 @@ class TaskDataModule(LightningDataModule):
         tasks = self.stream.tasks = self.dataset.train
         device = self.stream.context.device
         needed = tasks.inputs.nbytes + tasks.labels.nbytes + tasks.order.nbytes
+        needed += sum(extra.nbytes for extra in tasks.extras.values())
         if device.type == "cuda" and 2 * needed < torch.cuda.mem_get_info(device)[0]:
             self.stream.tasks = tasks.to(device)
         return self.stream

@@ -101,13 +101,12 @@ def chains(dataset: TaskDataset) -> int:
 
 
 def steps(stream: BatchStream, network: Network, ranks: int = 1, device_type: str = "cpu") -> int:
-    """Quadratic heads need one factorisation and no quadrature, so they afford more steps."""
-    usual = 2400 if network.likelihood.quadratic else 1300
+    """The likelihood's usual number, or more if that would make few passes."""
     # A GPU's large batches would otherwise leave the sampler few steps on a large table.
     passes = (
         _FEWEST_GPU_PASSES if device_type == "cuda" and network.encoder.pure else _FEWEST_PASSES
     )
-    return max(usual, math.ceil(passes * stream.per_pass / ranks))
+    return max(network.likelihood.training_steps, math.ceil(passes * stream.per_pass / ranks))
 
 
 def threads(rows: int, network: Network) -> int | None:

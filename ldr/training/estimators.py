@@ -1,6 +1,7 @@
 """scikit-learn estimators that take each row's task from a column of X."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, Self
@@ -22,16 +23,15 @@ from sklearn.utils.validation import (
 from ldr.data.io.reader import read_table
 from ldr.data.layouts import layout_of
 from ldr.data.layouts.classes import exactly_one
-from ldr.errors import LDRError, listing
-from ldr.likelihoods import likelihood_class
-from ldr.likelihoods.gaussian import Gaussian
+from ldr.errors import LDRError, check_choice, listing
+from ldr.likelihoods import AUTO, LIKELIHOODS, likelihood_class
 from ldr.settings import ModelSettings, TrainerSettings, check, documented, setting, values
 from ldr.training import accelerator, defaults, runner
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 # Names that no feature is likely to have.
-_TASK, _LABEL = "(task)", "(label)"
+_TASK, _LABEL, _WEIGHT = "(task)", "(label)", "(weight)"
 
 
 @dataclass(eq=False, repr=False)
@@ -55,21 +55,22 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         validate_data(self, given, reset=reset, skip_check_array=True)
         frame = pd.DataFrame(given).infer_objects()
         if reset:
-            self._task_position = self._find_task(list(frame.columns))
+            self._task_position = self._position("task_column", list(frame.columns))
         names = list(getattr(self, "feature_names_in_", (f"x{i}" for i in range(frame.shape[1]))))
         if self._task_position is None:
             return frame.set_axis(names, axis=1).assign(**{_TASK: "0"})
         names[self._task_position] = _TASK
         return frame.set_axis(names, axis=1)
 
-    def _find_task(self, columns: list[Any]) -> int | None:
-        column = self.task_column
+    def _position(self, key: str, columns: list[Any]) -> int | None:
+        """Of the column of X that this setting names."""
+        column = getattr(self, key)
         if column is None or column in columns:
             return None if column is None else columns.index(column)
         if isinstance(column, Integral) and -len(columns) <= int(column) < len(columns):
             return int(column)
         raise LDRError(
-            f"task_column={column!r} is not a column of X, which has {listing(columns)}. "
+            f"{key}={column!r} is not a column of X, which has {listing(columns)}. "
             "In a pipeline, keep the names with set_output(transform='pandas'), or give a position."
         )
 
@@ -80,8 +81,13 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
             target, ensure_2d=False, dtype=dtype, ensure_min_samples=2, input_name="y"
         )
 
-    def _fit(self, frame: pd.DataFrame, **reading: Any) -> None:
+    def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
+        if sample_weight is not None:
+            frame, reading["weight"] = (
+                frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))}),
+                _WEIGHT,
+            )
         device = accelerator.resolve("accelerator", self.accelerator)
         state = self.random_state
         seed = int(
@@ -97,36 +103,58 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         self.model_ = module.fitted
 
 
+def _weights(given: ArrayLike, rows: int) -> NDArray[np.float64]:
+    weights = np.asarray(given, np.float64)
+    if weights.shape not in ((), (rows,)):
+        raise LDRError(f"sample_weight must have the shape ({rows},); got {weights.shape}.")
+    if not weights.any():
+        raise LDRError("Every sample_weight is zero; there is nothing to learn.")
+    return np.broadcast_to(weights, rows)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class LDRClassifier(ClassifierMixin, _Estimator):
-    """A classifier for many related tasks. Past two classes, each has a head against the rest.
+    """A classifier for many related tasks.
 
     X may hold text and missing values, and needs no scaling. After fitting, `model_` is the
     `FittedModel`.
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Train on the rows of X and their classes."""
+    levels: Sequence[Any] | None = setting(
+        None, "the classes from lowest to highest, which makes the likelihood ordinal"
+    )
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train on the rows of X and their classes. A row of weight two counts twice."""
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, None)
         check_classification_targets(target)
-        self.classes_, codes = np.unique(target, return_inverse=True)
+        self.classes_ = np.unique(target) if self.levels is None else np.asarray(self.levels)
         if len(self.classes_) < 2:
             raise LDRError("y has only one class; there is nothing to learn.")
-        if len(self.classes_) == 2:
-            self._fit(frame.assign(**{_LABEL: codes}))
-        elif self._task_position is None:
-            self._fit(frame.assign(**{_TASK: codes}), classes=_TASK)
-        else:
-            labels = np.arange(len(self.classes_))[:, None] == codes
-            self._fit(self._for_each_class(frame).assign(**{_LABEL: labels.ravel().astype(int)}))
+        if not (known := pd.Index(self.classes_)).is_unique:
+            raise LDRError(f"levels names a class twice: {listing(self.classes_)}.")
+        codes = known.get_indexer(pd.Index(target))
+        if (unknown := np.flatnonzero(codes < 0)).size:
+            raise LDRError(
+                f"y[{unknown[0]}] is {listing(target[unknown[:1]])}, which levels lacks."
+            )
+        reading: dict[str, Any] = {}
+        if len(known) > 2:
+            name = "categorical" if self.levels is None else "ordinal"
+            reading = {"likelihood": name, "levels": range(len(known))}
+        self._fit(frame.assign(**{_LABEL: codes}), sample_weight, **reading)
         return self
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """[rows, classes], in the order of `classes_`."""
         frame, count = self._frame(X, reset=False), len(self.classes_)
+        if not self.model_.schema.likelihood.binary:
+            return self.model_.predict(frame).filter(like="probability_").to_numpy(copy=True)
         if count == 2:
             positive = self.model_.predict(frame)["prediction"].to_numpy()
             return np.column_stack([1 - positive, positive])
+        # One from the first release, which gave each class a binary task against the rest.
         if self._task_position is None:
             return self.model_.predict_tasks(frame, list(map(str, range(count)))).to_numpy(
                 copy=True
@@ -149,19 +177,32 @@ class LDRClassifier(ClassifierMixin, _Estimator):
 class LDRRegressor(RegressorMixin, _Estimator):
     """A regressor for many related tasks. X is as for `LDRClassifier`."""
 
-    likelihood: str = setting(Gaussian.name, "of the labels: any that is not binary")
+    likelihood: str = setting("auto", "of the labels; `auto` is student, or what a column implies")
+    trials: str | int | None = setting(None, "the column of X that holds trials, if y is successes")
+    exposure: str | int | None = setting(None, "the column of X that counts are proportional to")
+    event: str | int | None = setting(None, "the column of X that is 0 where y is censored")
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Train on the rows of X and their numeric labels."""
-        frame = self._frame(X, reset=True)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release had no `likelihood`, and its was the Gaussian."""
+        super().__setstate__({"likelihood": "gaussian"} | state)
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train on the rows of X and their numeric labels. A row of weight two counts twice."""
+        frame, name = self._frame(X, reset=True), self.likelihood
         target = self._target(frame, y, np.float64)
-        if likelihood_class(self.likelihood).binary:
-            raise LDRError(f"For likelihood={self.likelihood!r}, use LDRClassifier.")
-        self._fit(frame.assign(**{_LABEL: target}), likelihood=self.likelihood)
+        check_choice("likelihood", name, [*AUTO, *LIKELIHOODS])
+        if name not in AUTO and likelihood_class(name)().metric in ("auc", "accuracy"):
+            raise LDRError(f"For likelihood={name!r}, use LDRClassifier.")
+        given = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+        places = {key: self._position(key, given) for key in ("trials", "exposure", "event")}
+        columns = {key: frame.columns[at] for key, at in places.items() if at is not None}
+        if not columns and len(np.unique(target)) <= 2:  # which `auto` would take for classes
+            name = AUTO.get(name, name)
+        self._fit(frame.assign(**{_LABEL: target}), sample_weight, likelihood=name, **columns)
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
-        """The predictive means; and, if asked, their standard deviations, noise included."""
+        """The predictions; and, if asked, their standard deviations, noise included."""
         frame = self._frame(X, reset=False)
         answers = self.model_.predict(frame)
         mean, std = (answers[name].to_numpy(copy=True) for name in ("prediction", "std"))

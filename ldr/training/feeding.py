@@ -47,7 +47,7 @@ class Rows:
         self, model: FittedModel, context: DistributedContext
     ) -> tuple[dict[str, float], int]:
         """Means over the rows of every rank's batch, and how many those are."""
-        names = ["log_loss"] + ["accuracy"] * self.schema.likelihood.binary
+        names = ["log_loss"] + ["accuracy"] * (self.schema.likelihood.metric in ("auc", "accuracy"))
         totals = torch.zeros(len(names) + 1, dtype=torch.float64)
         if self.examples:
             found = score(replace(model, schema=self.schema), self.examples, "", False).overall
@@ -122,6 +122,14 @@ class _Stream(FollowsTheStep):
         return self.data.train_dataloader()
 
 
+class _Validation(_Stream):
+    """Made at first use too, since a checkpoint may yet change how the labels are encoded."""
+
+    @cached_property
+    def _batches(self) -> Any:
+        return self.data.val_dataloader()
+
+
 def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
     """What `Trainer.fit` was given, as a data module. Anything else is converted once."""
     sources = trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source
@@ -141,10 +149,10 @@ def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
             log.warning(
                 "The labels are integers with more than two values, and are taken as numbers. "
                 'For classes, fit on TaskDataModule.from_datasets(..., classes="label"). '
-                "For counts, give that a likelihood."
+                "For counts, ratings, or classes within each task, give that a likelihood."
             )
     data.trainer = trainer
-    sources[0].instance, sources[1].instance = _Stream(data), data.val_dataloader()
+    sources[0].instance, sources[1].instance = _Stream(data), _Validation(data)
     return data
 
 

@@ -6,7 +6,7 @@ from ldr.errors import LDRError
 from ldr.inference.distributed import DistributedContext
 from ldr.inference.dynamics import Schedule
 from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.nn.store import packed_sizes
+from ldr.nn.store import HeadSizes
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings
 from ldr.training import continuation, hardware
@@ -67,6 +67,6 @@ class Loop:
 
 def _affordable_draws(run: Run, megabytes: float) -> int:
     """How many draws, each with a head for every task, fit the budget. One always does."""
-    heads = run.structure["tasks"] * sum(packed_sizes(run.network))
+    heads = run.structure["tasks"] * HeadSizes.of(run.network).numbers
     numbers = heads + run.prior.size + run.network.head_size**2
     return max(1, int(megabytes * 1e6 // (4 * numbers)))

@@ -155,6 +155,10 @@ class LDRModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take up the run that the checkpoint holds."""
+        likelihood = checkpoint["ldr"]["structure"]["architecture"]["likelihood"]
+        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
+        if fitting and self._training_data.follow(likelihood):
+            self._stage = NoRun().on(self._training_data, self._settings)
         self._adopt(self._stage.restored(checkpoint, self._settings))
 
     @property

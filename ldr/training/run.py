@@ -1,5 +1,6 @@
 """The weights that a module trains, once data or a checkpoint has given their sizes."""
 
+import json
 import logging
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from ldr.fitted.format import from_plain, to_plain
 from ldr.fitted.model import FittedModel
 from ldr.inference.distributed import DistributedContext
 from ldr.inference.heads import HeadInference
-from ldr.likelihoods import likelihood_class
+from ldr.likelihoods import likelihood_class, likelihood_from_json
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.progress import Progress
@@ -52,8 +53,13 @@ class NoRun:
 
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
         """The run of a checkpoint. Lightning then loads its position."""
-        sizes = checkpoint["ldr"]["structure"]["architecture"]
-        inference = _inference(likelihood_class(sizes["likelihood"])(), settings)
+        structure = checkpoint["ldr"]["structure"]
+        sizes, label = structure["architecture"], structure.get("label")
+        # The first release saved only the name, which is all that its likelihoods' priors need.
+        likelihood = likelihood_class(sizes["likelihood"])()
+        inference = _inference(
+            likelihood_from_json(**json.loads(label)) if label else likelihood, settings
+        )
         custom = settings.backbone if isinstance(settings.backbone, nn.Module) else None
         network = Network.from_json(sizes, inference, settings.deviation, custom)
         return Run.from_checkpoint(checkpoint, network, settings)
@@ -126,8 +132,9 @@ class Run:
 
     def on(self, data: TaskDataModule, settings: ModuleSettings) -> "Run":
         """This run, if the data gives the sizes that it has."""
+        data.follow(self.network.likelihood.name)
         self._check(_structure(network_for(data, settings), data, settings))
-        # A checkpoint has the likelihood's name, and only the data has its encoding.
+        # An old checkpoint has the likelihood's name, and only the data has its encoding.
         self.prior.network = self.network.inferring(likelihood=data.dataset.schema.likelihood)
         return self
 
@@ -157,7 +164,7 @@ class Run:
             self.model = finish(data, self.prior, draws, settings, context, progress)
 
     def _check(self, structure: Structure) -> None:
-        if structure != self.structure:
+        if structure | {"label": None} != self.structure | {"label": None}:  # `coding` covers it
             raise LDRError("This module or checkpoint was built for other data or sizes.")
 
 
@@ -186,4 +193,5 @@ def _structure(network: Network, data: TaskDataModule, settings: ModuleSettings)
         "chains": settings.chains or defaults.chains(dataset),
         "intercept": data.intercept,
         "coding": dataset.schema.fingerprint(),
+        "label": json.dumps(dataset.schema.likelihood.to_json()),
     }

@@ -35,8 +35,8 @@ class HeldOut:
             weights = network.encoder.in_double(weights)
             train, scored = (_capped(x, own, context.device) for x in (self.train, self.scored))
             predictive = network.predict(weights, scored, network.fit(weights, train).heads)
-            labels = network.likelihood.unstandardise(scored.labels[scored.mask.bool()])
-            totals[0], totals[1] = -float(predictive.log_prob(labels).sum()), len(labels)
+            labels = scored.labels[scored.mask.bool()]
+            totals[0], totals[1] = -float(predictive.log_density(labels).sum()), len(labels)
         loss, rows = context.sum_(totals).tolist()
         return loss / rows, int(rows)
 

@@ -115,7 +115,7 @@ def test_a_multirun_gives_each_job_a_folder(run):
     [
         ("train data=table data.path=absent.csv", "There is no file absent.csv"),
         ("train data.path=rows.csv data.label=outcome", "no column 'outcome'"),
-        ("train data.path=rows.csv data.label=colour", "numeric or two-valued"),
+        ("train data.path=rows.csv data.label=colour likelihood=student", "needs numbers"),
         ("train data.path=infinite.csv", "column 'x1', row 1"),
         ("train data.path=rows.csv out=rows.csv", "is a file"),
         ("train data.path=rows.csv out=rows.csv/run", "Cannot write a run"),

@@ -80,7 +80,7 @@ def test_other_ends_lose_at_most_one_interval(number, step, status, saved):
 
 
 def stopped_in_the_final_pass():
-    final_pass.pack = lambda _: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60)
+    final_pass.pack = lambda *_: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60)
     return main(RESUME)
 
 
@@ -206,7 +206,7 @@ def wait_for(name):
 
 def held_up_in_the_final_pass():
     pack = final_pass.pack
-    final_pass.pack = lambda heads: Path("waiting").touch() or wait_for("go") or pack(heads)
+    final_pass.pack = lambda *heads: Path("waiting").touch() or wait_for("go") or pack(*heads)
     return main(RESUME)
 
 

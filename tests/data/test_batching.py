@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ldr.data.batching import BatchStream
 from ldr.ragged.buckets import sweep
@@ -74,6 +75,8 @@ def test_long_tasks_that_share_rows_draw_the_same_ones_and_each_as_often():
 
 def test_a_batch_is_assembled_on_the_device_that_holds_the_rows():
     """A meta tensor has no values, so the host cannot have waited for any."""
-    stream = BatchStream(ragged([3, 5, 90]).to(torch.device("meta")), 200, task_rows=10, seed=0)
+    stream = BatchStream(
+        ragged([3, 5, 90], extras=True).to(torch.device("meta")), 200, task_rows=10, seed=0
+    )
     batch = stream.batch(0)
-    assert all(field.is_meta for field in batch) and batch.inputs.shape == (18, 3)
+    assert all(field.is_meta for field in tree_leaves(batch)) and batch.inputs.shape == (18, 3)

@@ -129,7 +129,7 @@ def test_dates_become_numbers():
     [
         (table().drop(columns="task"), r"no column 'task'(.|\n)*data\.task"),
         (table().rename(columns={"label": "labels"}), "Did you mean 'labels'"),
-        (table().assign(label=lambda f: f["colour"]), "numeric or two-valued.*'blue'"),
+        (table().assign(label=[f"w{i}" for i in range(240)]), "180 different words.*'w0'"),
         (table().assign(label=5), "nothing to learn"),
         (table().assign(split="test"), "no labelled rows whose split is train"),
         (table().iloc[:0], "no labelled rows"),

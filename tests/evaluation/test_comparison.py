@@ -42,7 +42,9 @@ def test_the_interval_of_an_auc_is_the_bootstraps(rng):
     scores = (labels + rng.normal(size=400)).round(1)
     samples = rng.integers(400, size=(500, 400))
     areas = [roc_auc_score(labels.to_numpy()[i], scores.to_numpy()[i]) for i in samples]
-    value, *ends = intervals.auc(labels, scores, labels.index)
+    value, *ends = intervals.auc(
+        pd.DataFrame({"label": labels, "prediction": scores, "row": labels.index})
+    )
     assert value == pytest.approx(roc_auc_score(labels, scores))
     assert ends == pytest.approx(np.quantile(areas, [0.05, 0.95]), abs=0.008)
 
@@ -149,7 +151,7 @@ def test_one_shared_curve_uses_one_feature(rng):
     frame = table(tasks=30, numeric=True)
     slopes = rng.normal(size=30).repeat(20)
     frame["label"] = slopes * np.tanh(2 * frame["x1"]) + rng.normal(0, 0.05, len(frame))
-    model = fit(frame, steps=200, features=4, direct_inputs=0).fitted
+    model = fit(frame, 200, {"likelihood": "gaussian"}, features=4, direct_inputs=0).fitted
     variances = diagnostics.feature_variances(model, diagnostics.probe(model, read_table(frame)))
     assert diagnostics.features_in_use(variances) == 1
     noise = model.weights["noise"].square().mean().item()

@@ -6,7 +6,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from ldr.data.io.reader import read_table
 from ldr.errors import LDRError
 from ldr.evaluation.scores import evaluate
-from tests.support import fitted, table
+from tests.support import fit, fitted, table
 
 FRAME = table()
 TEST = FRAME[FRAME["split"] == "test"]
@@ -36,7 +36,10 @@ def test_one_class_in_all_leaves_the_auc_undefined(model):
 
 def test_a_numeric_labels_log_loss_is_its_negative_log_density():
     frame = table(numeric=True)
-    model, test = fitted(numeric=True, hyperposterior="point"), frame[frame["split"] == "test"]
+    model, test = (
+        fit(frame, 30, {"likelihood": "gaussian"}, hyperposterior="point").fitted,
+        frame[frame["split"] == "test"],
+    )
     result = model.predict(test)
     expected = -stats.norm.logpdf(test["label"], result["prediction"], result["std"]).mean()
     assert evaluate(model, read_table(frame)).overall["log_loss"] == pytest.approx(expected)

@@ -29,7 +29,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def gaussian():
-    return fit(environment(numeric=True)[0], steps=120).fitted
+    return fit(environment(numeric=True)[0], 120, {"likelihood": "gaussian"}).fitted
 
 
 def difference(one, other, frame):

@@ -78,7 +78,7 @@ def edit(**changes):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("model.json", edit(format_version=2), "format version 2.*Upgrade"),
+        ("model.json", edit(format_version=3), "format version 3.*Upgrade"),
         ("model.json", edit(posterior="map"), r"model\.json is damaged"),
         ("model.json", lambda path: path.write_text("{"), r"model\.json is damaged"),
         ("model.json", Path.unlink, "holds no model"),

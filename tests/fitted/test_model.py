@@ -52,7 +52,7 @@ def features_and_prior(model, frame):
 
 def linear(frame):
     settings = {"features": 0, "covariance": "full", "hyperposterior": "point"}
-    return fit(frame, data={"features": ["x1"]}, **settings).fitted
+    return fit(frame, data={"features": ["x1"], "likelihood": "auto_gaussian"}, **settings).fitted
 
 
 def test_gaussian_predictions_equal_the_closed_form_in_the_labels_units():

@@ -104,7 +104,8 @@ def test_maximising_the_evidence_finds_them(case):
 
 def test_training_with_a_flat_hyperprior_reaches_the_same_maximum():
     settings = {"covariance": "full", "hyperprior": "flat", "hyperposterior": "point"}
-    model = fit(shared("lme4/sleepstudy.csv"), steps=500, features=0, **settings).fitted
+    data = {"likelihood": "auto_gaussian"}
+    model = fit(shared("lme4/sleepstudy.csv"), 500, data, features=0, **settings).fitted
     assert model.tasks["evidence"].sum() == pytest.approx(-875.96967, abs=1e-3)
     typical = model.predict(pd.DataFrame({"task": "new", "days": [0, 1]}))["prediction"]
     np.testing.assert_allclose(typical, [251.4051, 251.4051 + 10.4673], atol=0.05)

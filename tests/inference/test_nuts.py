@@ -5,9 +5,20 @@ import pytest
 import torch
 
 from ldr.data.teacher import Teacher
+from ldr.evaluation.scores import score
+from tests.outcomes import simulate
 from tests.support import fit, prepared
 
 pyro = pytest.importorskip("pyro")
+
+
+def nuts(energy, size):
+    pyro.set_rng_seed(0)
+    kernel = pyro.infer.NUTS(potential_fn=energy, max_tree_depth=5)
+    start = {"point": 0.3 * torch.randn(size)}
+    chain = pyro.infer.MCMC(kernel, 300, 80, initial_params=start, disable_progbar=True)
+    chain.run()
+    return chain.get_samples()["point"]
 
 
 @pytest.mark.slow
@@ -43,12 +54,81 @@ def test_the_sampled_predictive_matches_nuts():
         fit = torch.nn.functional.logsigmoid(signs * logits(sample["point"], train)).sum()
         return sample["point"].square().sum() / 2 - fit
 
-    pyro.set_rng_seed(0)
-    kernel = pyro.infer.NUTS(potential_fn=energy, max_tree_depth=5)
-    start = {"point": 0.3 * torch.randn(sum(sizes))}
-    chain = pyro.infer.MCMC(kernel, 300, 80, initial_params=start, disable_progbar=True)
-    chain.run()
-    draws = torch.stack([logits(p, test).sigmoid().flatten() for p in chain.get_samples()["point"]])
+    draws = torch.stack([logits(p, test).sigmoid().flatten() for p in nuts(energy, sum(sizes))])
     assert draws.mean(0).std() > 0.15  # there is something to agree on
     assert np.abs(ours["prediction"] - draws.mean(0).numpy()).mean() < 0.02
     assert np.abs(ours["std"] - draws.std(0).numpy()).mean() < 0.02
+
+
+class LinearModel:
+    """Eight tasks with one input and no LDR, as we fit them and as NUTS takes them."""
+
+    def __init__(self, name):
+        frame, _ = simulate(
+            name, np.random.default_rng(3), tasks=8, rows=16, test_rows=16, inputs=1
+        )
+        model = fit(frame, 600, features=0, hidden=None, chains=8, draws=160).fitted
+        dataset, self.likelihood = prepared(frame), model.schema.likelihood
+        self.ours = score(model, dataset.splits["test"], "test", False).rows
+        self.train, self.test = (
+            (torch.cat([part.inputs, part.inputs**0], 1).view(8, 16, 2), part.labels.view(8, 16))
+            for part in (dataset.train, dataset.held_out["test"])
+        )
+        self.outputs = self.likelihood.outputs
+        self.sizes = [2 * self.outputs, 2, 2, 2, 16 * self.outputs]
+
+    def logits(self, point, x):
+        """[tasks, rows, outputs], from standard normal coordinates."""
+        mean, means, scale, scales, u = point[: sum(self.sizes)].split(self.sizes)
+        spread = torch.tensor([0.5, 1]) * (1.5 * scales + 0.7 * scale).exp()
+        heads = 0.4 * means.exp() * mean.view(-1, 2) + spread * u.view(8, -1, 2)
+        return x @ heads.mT + torch.tensor(self.likelihood.base_logits).float()
+
+    def sampled(self, distribution, further):
+        """Each draw's distribution of the test labels."""
+
+        def energy(sample):
+            point, (x, labels) = sample["point"], self.train
+            return point.square().sum() / 2 - distribution(point, x).log_prob(labels).sum()
+
+        return [distribution(p, self.test[0]) for p in nuts(energy, sum(self.sizes) + further)]
+
+
+@pytest.mark.slow
+def test_student_matches_nuts():
+    model = LinearModel("student")
+    assert model.likelihood.between == 1
+
+    def distribution(point, x):
+        noise, spread, freedom, own = point[-11:].split([1, 1, 1, 8])
+        sigma = 0.7 * (1.5 * noise + 0.2 * spread.exp() * own).exp()
+        centre = model.logits(point, x).squeeze(-1)
+        return torch.distributions.StudentT(
+            2.1 + 15 * (1.5 * freedom).exp(), centre, sigma[:, None]
+        )
+
+    draws, scale = model.sampled(distribution, 11), model.likelihood.scale
+    mean = model.likelihood.observed(torch.stack([x.mean for x in draws]).mean(0).flatten())
+    assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < 0.02 * scale
+    density = (
+        torch.stack([x.log_prob(model.test[1]).exp() for x in draws]).mean(0).flatten() / scale
+    )
+    gaps = model.ours["log_loss"] + density.log().numpy()
+    print(gaps.mean(), gaps.abs().mean())
+    assert abs(gaps.mean()) < 0.02 and gaps.abs().mean() < 0.08
+
+
+@pytest.mark.slow
+def test_categorical_matches_nuts():
+    model = LinearModel("categorical")
+    draws = model.sampled(lambda *x: torch.distributions.Categorical(logits=model.logits(*x)), 0)
+    chances = torch.stack([x.probs.flatten(0, 1) for x in draws]).numpy()
+    assert chances.mean(0).std(0).max() > 0.15  # there is something to agree on
+    leading = chances[:, np.arange(128), model.ours["prediction"].astype(int)]
+    print(
+        np.abs(model.ours.filter(like="probability_") - chances.mean(0)).mean(axis=None),
+        model.ours["std"].mean(),
+        leading.std(0).mean(),
+    )
+    assert np.abs(model.ours.filter(like="probability_") - chances.mean(0)).mean(axis=None) < 0.02
+    assert np.abs(model.ours["std"] - leading.std(0)).mean() < 0.02

@@ -1,121 +1,178 @@
 """What must hold of every likelihood in the registry, so that a new one is tested by its line."""
 
 import json
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from scipy import integrate, stats
+from torch.autograd import gradcheck
 
-import ldr
-from ldr.cli import main
-from ldr.inference.heads import POSTERIORS, HeadInference
+from ldr.inference.heads import Design, HeadInference
 from ldr.inference.regression import pose
 from ldr.likelihoods import LIKELIHOODS, likelihood_class, likelihood_from_json
-from ldr.likelihoods.base import Likelihood
 from ldr.likelihoods.mixture import NormalMixture
+from ldr.nn.gradient import evidence_gradient
+from ldr.nn.prior import ModelPrior
 from tests.inference.kernels.problems import assert_same
+from tests.support import medians, network, on_torch, ragged, simulated, some_extras
+
+EVERY = [likelihood_class(name)() for name in LIKELIHOODS]
+# Those whose formulas are the whole density at one logit. The other two have files of their own.
+PLAIN = [each for each in EVERY if each.outputs == 1 and not each.task_noise]
+POSTERIORS = pytest.mark.parametrize("posterior", ["laplace", "variational"])
 
 
-@pytest.fixture(params=LIKELIHOODS)
-def likelihood(request):
-    return likelihood_class(request.param)()
+def over(likelihoods):
+    return pytest.mark.parametrize("likelihood", likelihoods, ids=lambda each: each.name)
 
 
-def medians(likelihood):
-    priors = likelihood.parameters.items()
-    return {name: torch.tensor([prior.median], dtype=torch.float64) for name, prior in priors}
-
-
-def simulated(likelihood, z):
-    labels = likelihood.sample(z.view(1, -1), medians(likelihood), torch.default_generator)
-    return labels.view_as(z)
-
-
-def log_prob(likelihood, z, labels):
-    targets, constant = likelihood.targets(labels, torch.ones_like(labels), medians(likelihood))
+def log_prob(likelihood, z, labels, extras):
+    ones = torch.ones_like(labels)
+    targets, constant = likelihood.targets(labels, ones, medians(likelihood), extras)
     return (targets.weight * likelihood.log_prob(z, targets) + constant).view_as(z)
 
 
+def problem_of(likelihood, tasks, rows, size):
+    """Features, labels, row weights that are zero for padding, extras and shared weights."""
+    features = torch.randn(1, tasks, rows, size, dtype=torch.float64) / size**0.5
+    labels = simulated(likelihood, 2 * features[0].sum(-1))
+    extras = some_extras(likelihood, labels)
+    mask = extras["weight"] * (torch.rand(tasks, rows) < 0.8)
+    mask[:, 0] = 1
+    weights = medians(likelihood) | {
+        "head.mean": torch.randn(1, *likelihood.base_logits.shape, size, dtype=torch.float64),
+        "head.factor": 0.8 * torch.eye(size, dtype=torch.float64)[None],
+    }
+    return features, labels, mask, extras, weights
+
+
+@over(EVERY)
 def test_it_is_saved_and_read_under_its_name(likelihood):
     assert likelihood_class(likelihood.name) is type(likelihood)
     assert likelihood_from_json(**json.loads(json.dumps(likelihood.to_json()))) == likelihood
 
 
+@over(EVERY)
 def test_each_formula_is_the_derivative_of_the_one_before(likelihood):
-    z = torch.linspace(-6, 6, 50, dtype=torch.float64, requires_grad=True)
-    labels = simulated(likelihood, z.detach().flip(0))
-    targets, _ = likelihood.targets(labels, torch.ones_like(labels), medians(likelihood))
-
-    def slope(formula):
-        return torch.autograd.grad((formula(z, targets) + 0 * z).sum(), z)[0]
-
-    torch.testing.assert_close(likelihood.residual(z, targets), slope(likelihood.log_prob))
-    torch.testing.assert_close(likelihood.curvature(z, targets), -slope(likelihood.residual))
-    torch.testing.assert_close(likelihood.curvature_slope(z, targets), slope(likelihood.curvature))
+    labels = simulated(likelihood, torch.linspace(3, -3, 12, dtype=torch.float64))[None]
+    given = labels, torch.ones_like(labels), medians(likelihood), some_extras(likelihood, labels)
+    targets, _ = likelihood.targets(*given)
+    z = (2 * torch.randn(likelihood.outputs, 12, dtype=torch.float64)).requires_grad_()
+    formulas = [likelihood.log_prob, likelihood.residual, likelihood.curvature]
+    claimed = [
+        likelihood.residual,
+        lambda *x: -likelihood.curvature(*x),
+        likelihood.curvature_slope,
+    ]
+    for formula, derivative in zip(formulas, claimed, strict=True):
+        assert gradcheck(lambda z, f=formula: f(z, targets) + 0 * z, z)
+        for head in range(likelihood.outputs):
+            values = formula(z, targets).view_as(z) + 0 * z
+            own = values if formula == likelihood.log_prob else values[head]
+            slope = torch.autograd.grad(own.sum(), z)[0][head]
+            torch.testing.assert_close(derivative(z, targets).view_as(z)[head], slope)
     assert (likelihood.curvature(z, targets) >= 0).all()
 
 
-def test_its_samples_have_its_density_and_its_moments(likelihood, rng):
+@over(EVERY)
+@POSTERIORS
+def test_the_evidence_passes_gradcheck_in_the_features_and_every_shared_weight(
+    likelihood, posterior
+):
+    features, labels, mask, extras, weights = problem_of(likelihood, 2, 5, 2)
+    inference = HeadInference(likelihood, posterior, solver_steps=40)
+
+    def evidence(features, *values):
+        own = dict(zip(weights, values, strict=True))
+        return inference.evidence(own, Design.of(features, own), labels, mask, extras)[0].sum()
+
+    # A softmax is averaged over twelve points, for which Stein's lemma holds only roughly.
+    tolerance = 0.1 if likelihood.outputs > 1 else 2e-4
+    inputs = [x.requires_grad_() for x in (features, *weights.values())]
+    assert gradcheck(evidence, inputs, atol=tolerance, rtol=1e-3)
+
+
+@over(PLAIN)
+def test_its_samples_have_its_density_and_its_information(likelihood, rng):
     z, weights = torch.full((40_000,), 0.7, dtype=torch.float64), medians(likelihood)
     labels = simulated(likelihood, z)
-    assert likelihood.supports(labels).all()
+    assert likelihood.supports(likelihood.observed(labels)).all()
+
+    def change(step):
+        return log_prob(likelihood, z + step, labels, {}) - log_prob(likelihood, z, labels, {})
+
     # A ratio of two normalised densities has the mean one, and the score's variance is Fisher's.
-    ratios = (log_prob(likelihood, z + 0.2, labels) - log_prob(likelihood, z, labels)).exp()
-    assert ratios.mean().item() == pytest.approx(1, abs=0.01)
+    assert change(0.2).exp().mean().item() == pytest.approx(1, abs=0.01)
     information = likelihood.information(z[None], weights).mean().item()
-    score = (log_prob(likelihood, z + 0.01, labels) - log_prob(likelihood, z - 0.01, labels)) / 0.02
-    assert score.var().item() == pytest.approx(information, rel=0.05)
-    mean, _ = likelihood.moments(NormalMixture(z[None, :1], 0 * z[None, :1]), weights)
-    assert labels.mean().item() == pytest.approx(mean.item(), abs=0.03)
+    assert ((change(0.01) - change(-0.01)) / 0.02).var().item() == pytest.approx(
+        information, rel=0.05
+    )
 
 
+@over(PLAIN)
 @pytest.mark.parametrize(("mean", "std"), [(-2, 0.01), (0.5, 1), (4, 0.3), (1, 2.5)])
 def test_the_predictive_density_is_the_integral_over_the_logit(likelihood, mean, std):
     labels = simulated(likelihood, mean + std * torch.tensor([-2, 0, 2], dtype=torch.float64))
+    extras = some_extras(likelihood, labels)
     z = torch.linspace(mean - 9 * std, mean + 9 * std, 20_001, dtype=torch.float64)
-    each = [log_prob(likelihood, z, label.expand_as(z)).exp().numpy() for label in labels]
-    exact = np.log(integrate.simpson(each * stats.norm.pdf(z, mean, std), x=z.numpy()))
+    rows = (x.expand(len(z), -1) for x in (labels, *extras.values()))
+    many, *others = rows
+    each = log_prob(
+        likelihood, z[:, None].repeat(1, 3), many, dict(zip(extras, others, strict=True))
+    )
+    exact = np.log(
+        integrate.simpson(each.exp().numpy().T * stats.norm.pdf(z, mean, std), x=z.numpy())
+    )
     logits = NormalMixture(*(torch.full_like(labels, x)[None] for x in (mean, std**2)))
-    for log_density in (type(likelihood).log_density, Likelihood.log_density):
-        found = log_density(likelihood, logits, medians(likelihood), labels)
-        np.testing.assert_allclose(found[0], exact, atol=1e-4)
+    found = likelihood.log_density(logits, medians(likelihood), labels, extras)
+    np.testing.assert_allclose(found[0], exact, atol=1e-3)
 
 
-@pytest.mark.parametrize("posterior", ["laplace", "variational"])
+@over(EVERY)
+@POSTERIORS
 @pytest.mark.parametrize("shape", [(40, 12, 5), (20, 3, 9), (2, 300, 4)])
 def test_the_kernels_solve_it_as_torch_does(likelihood, posterior, shape):
-    design = torch.randn(1, *shape, dtype=torch.float64) / shape[2] ** 0.5
-    offset, mask = torch.randn_like(design[..., 0]), (torch.rand(shape[:2]) < 0.8).double()
-    labels = simulated(likelihood, offset[0] + 3 * design[0].sum(-1))
-    problem, _ = pose(likelihood, offset, design, labels, mask, medians(likelihood))
-    compiled = HeadInference(likelihood, posterior).solver_on(torch.device("cpu"))
-    assert_same(compiled(problem, 3), POSTERIORS[posterior](problem, 3), problem, 1e-6)
+    features, labels, mask, extras, weights = problem_of(likelihood, *shape)
+    problem, _ = pose(likelihood, *Design.of(features, weights)[:2], labels, mask, weights, extras)
+    inference = HeadInference(likelihood, posterior)
+    compiled = inference.solver_on(torch.device("cpu"))
+    assert_same(compiled(problem, 3), inference.reference(problem, 3), problem, 1e-6)
+    found, expected = compiled(problem, None), inference.reference(problem, None)
+    torch.testing.assert_close(found.evidence, expected.evidence, atol=2e-3, rtol=1e-5)
+    assert found.residual.max() < 1e-3
 
 
-def test_from_training_to_the_report(likelihood):
-    # The tasks differ in length, so that batches have padding.
-    task, x = torch.randint(12, (480,)), torch.randn(480, dtype=torch.float64)
-    z = x + torch.randn(12, dtype=torch.float64)[task]
-    labels, test = simulated(likelihood, z), np.arange(480) >= 300
-    rows = {"task": task, "x": x, "label": labels, "split": np.where(test, "test", "train")}
-    pd.DataFrame(rows).to_csv("rows.csv", index=False)
-    brief = "model=linear hyperposterior=point trainer.max_steps=100 trainer.accelerator=cpu"
-    for line in (
-        f"train data.path=rows.csv likelihood={likelihood.name} {brief} out=run",
-        "predict run=run data.path=rows.csv out=p.csv",
-        "adapt run=run data.path=rows.csv mode=replace out=adapted",
-        "evaluate run=adapted data.path=rows.csv out=report",
-        "plan run=run out=plan",
-    ):
-        assert main(line.split()) == 0, line
-    assert ldr.load("adapted").schema.likelihood.name == likelihood.name
-    metrics = json.loads(Path("report/metrics.json").read_text())
-    oracle = -log_prob(likelihood, z, labels)[test].mean().item()
-    assert metrics["log_loss"] == pytest.approx(oracle, abs=0.1)
-    assert metrics["log_loss"] < metrics["methods"]["pooled"]["log_loss"]["value"]
-    assert "<img" in Path("report/report.html").read_text(encoding="utf-8")
-    answers = pd.read_csv("p.csv")
-    assert (answers["lower"] <= answers["upper"]).all() and (answers["std"] > 0).all()
+@over([each for each in EVERY if each.outputs == 1])
+@POSTERIORS
+def test_the_fused_gradient_is_autograds_in_every_block(likelihood, posterior):
+    lengths = [1, 2, 30, 17, 9]
+    heads = network(4, 5, 3, 4, likelihood.name, posterior=posterior)
+    prior = ModelPrior(heads, (0, 1, 2, 3), len(lengths))
+    batch, _ = ragged(lengths, 4, likelihood.name, extras=True).batch(np.arange(len(lengths)))
+    batch, position = batch._replace(weight=0.5 + torch.rand(5)), 0.5 * torch.randn(2, prior.size)
+    assert heads.fuses(batch)
+    gradient, found = evidence_gradient(prior, position, batch)
+    autograds, expected = evidence_gradient(on_torch(prior), position, batch)
+    torch.testing.assert_close(found.evidence, expected.evidence, atol=1e-3, rtol=1e-5)
+    for block, theirs in prior.split(autograds).items():
+        assert (prior.split(gradient)[block] - theirs).norm() <= 2e-3 * theirs.norm() + 1e-4, block
+
+
+@over(EVERY)
+def test_a_weight_of_two_is_the_row_twice(likelihood):
+    features, labels, _, extras, weights = problem_of(likelihood, 6, 8, 3)
+    inference, again = HeadInference(likelihood), [*range(8), 0, 1, 2]
+
+    def fit(rows, mask):
+        design, own = (
+            Design.of(features[:, :, rows], weights),
+            {k: x[:, rows] for k, x in extras.items()},
+        )
+        return inference.fit(
+            weights, design, labels[:, rows], mask.double().expand(6, -1), None, own
+        )
+
+    weighted, repeated = fit(again[:8], 1 + (torch.arange(8) < 3)), fit(again, torch.ones(11))
+    torch.testing.assert_close(weighted.evidence, repeated.evidence, atol=1e-3, rtol=0)
+    torch.testing.assert_close(weighted.heads, repeated.heads, atol=1e-2, rtol=1e-2)

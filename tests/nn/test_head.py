@@ -15,7 +15,7 @@ from ldr import LDRError
 from ldr.inference.kernels import USED
 from ldr.likelihoods import LIKELIHOODS, likelihood_class
 from ldr.nn import BayesianHead, Gaussian, Posterior
-from tests.support import python
+from tests.support import head_for, medians, python, simulated
 
 EVERY_LIKELIHOOD = pytest.mark.parametrize("likelihood", LIKELIHOODS)
 IDS = torch.tensor([2**40, -7, 0, 13])
@@ -25,14 +25,21 @@ def rows(likelihood="bernoulli", lengths=(1, 4, 9, 30), width=3, dtype=torch.flo
     """Features, ids that are neither consecutive nor in order, and labels."""
     task = IDS.repeat_interleave(torch.tensor(lengths))
     task = task[torch.randperm(len(task))]
-    features, weights = torch.randn(len(task), width, dtype=dtype), {"noise": torch.ones(1)}
-    labels = likelihood_class(likelihood)().sample(features.T[:1], weights, torch.default_generator)
-    return features, task, labels[0]
+    features, likelihood = (
+        torch.randn(len(task), width, dtype=dtype),
+        likelihood_class(likelihood)(),
+    )
+    return features, task, likelihood.observed(simulated(likelihood, features[:, 0]))
 
 
-def shaken(*arguments, **settings):
+def shaken(size, likelihood="bernoulli", **settings):
     """A head with no parameter at its median."""
-    head = BayesianHead(*arguments, **settings)
+    named = isinstance(likelihood, str)
+    head = (
+        head_for(likelihood, size, **settings)
+        if named
+        else BayesianHead(size, likelihood, **settings)
+    )
     for parameter in head.parameters():
         parameter.data.normal_(std=0.3)
     return head
@@ -84,7 +91,7 @@ def test_the_loss_is_a_close_bound_on_the_integral_over_an_intercept():
     assert exact <= loss < exact + 0.005
 
 
-@EVERY_LIKELIHOOD
+@pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian", "negative_binomial"])
 @pytest.mark.parametrize("posterior", ["variational", "laplace"])
 def test_gradients_pass_gradcheck(likelihood, posterior):
     head = shaken(2, likelihood, covariance="full", posterior=posterior, solver_steps=25).double()
@@ -101,7 +108,7 @@ def test_gradients_pass_gradcheck(likelihood, posterior):
 @EVERY_LIKELIHOOD
 def test_the_compiled_solver_is_used_and_agrees_with_torch(likelihood):
     given, head = rows(likelihood), shaken(3, likelihood)
-    reference = BayesianHead(3, likelihood, solver="torch")
+    reference = head_for(likelihood, 3, solver="torch")
     reference.load_state_dict(head.state_dict())
     USED.clear()
     expected = reference.loss(*given), reference.condition(*given).mean
@@ -141,7 +148,7 @@ def test_a_task_that_it_has_not_seen_gets_the_prior():
 
 @EVERY_LIKELIHOOD
 def test_a_batch_with_no_labels_has_zero_loss_and_still_a_gradient(likelihood):
-    head, features = BayesianHead(3, likelihood), torch.randn(2, 3, requires_grad=True)
+    head, features = head_for(likelihood, 3), torch.randn(2, 3, requires_grad=True)
     loss = head.loss(features, IDS[:2], torch.full((2,), torch.nan))
     assert loss == 0
     assert not any(x.any() for x in torch.autograd.grad(loss, [features, *head.parameters()]))
@@ -181,7 +188,7 @@ def test_it_is_copied_saved_compiled_and_used_in_inference_mode():
 @EVERY_LIKELIHOOD
 @pytest.mark.filterwarnings("error")
 def test_features_of_unit_scale_draw_no_warning(likelihood):
-    assert BayesianHead(3, likelihood).loss(*rows(likelihood)) > 0
+    assert head_for(likelihood, 3).loss(*rows(likelihood)) > 0
 
 
 def test_features_too_large_for_a_few_solver_steps_are_pointed_out():
@@ -210,7 +217,7 @@ def test_bad_rows_are_refused(change, message):
 
 @EVERY_LIKELIHOOD
 def test_the_predictive_refuses_a_label_that_cannot_occur_and_passes_on_a_missing_one(likelihood):
-    head, (features, task, labels) = BayesianHead(3, likelihood), rows(likelihood)
+    head, (features, task, labels) = head_for(likelihood, 3), rows(likelihood)
     predictive = head.predict(head.condition(features, task, labels), features, task)
     labels[2] = torch.nan
     assert predictive.log_prob(labels).isnan().nonzero().tolist() == [[2]]
@@ -254,14 +261,17 @@ def test_bad_settings_are_refused(setting):
         BayesianHead(3, **setting)
 
 
-@EVERY_LIKELIHOOD
-def test_adam_finds_the_prior_that_made_the_tasks(likelihood, rng):
+@pytest.mark.parametrize("likelihood", [name for name in LIKELIHOODS if name != "categorical"])
+def test_adam_finds_the_prior_that_made_the_tasks(likelihood):
     mean, std = torch.tensor([1.0, -0.5, 0.3]), torch.tensor([0.1, 0.8, 0.5])
     task, features = torch.arange(400).repeat(24), torch.randn(9600, 2)
     theta = mean + std * torch.randn(400, 3)
     z = (theta[task, :2] * features).sum(1) + theta[task, 2]
-    head, truth = BayesianHead(2, likelihood), {"noise": torch.tensor([0.5])}
-    (labels,) = head.likelihood.sample(z[None], truth, torch.default_generator)
+    head = head_for(likelihood, 2)
+    truth = {name: 0.7 * x for name, x in medians(head.likelihood, torch.float32).items()}
+    labels = head.likelihood.observed(
+        head.likelihood.sample(z[None], truth, torch.default_generator)[0]
+    )
     optimiser = torch.optim.Adam(head.parameters(), lr=0.1, betas=(0.7, 0.9))
     for step in range(60):
         optimiser.param_groups[0]["lr"] = 0.1 * (1 - step / 60)
@@ -270,8 +280,45 @@ def test_adam_finds_the_prior_that_made_the_tasks(likelihood, rng):
         optimiser.step()
     np.testing.assert_allclose(head.prior.mean, mean, atol=0.15)
     np.testing.assert_allclose(head.prior.covariance.diag().sqrt(), std, atol=0.2)
-    for name, value in head.likelihood_parameters.items():
-        assert value.item() == pytest.approx(truth[name].item(), rel=0.05)
+    for name in () if likelihood == "student" else truth:  # whose noise test_student.py checks
+        tolerance = 0.15 if name == "size" else 0.05
+        assert head.likelihood_parameters[name].item() == pytest.approx(
+            truth[name].item(), tolerance
+        )
+
+
+def test_weights_trials_exposures_and_events_go_by_keyword():
+    features, task, _ = rows()
+    counts, ones = torch.randint(4, task.shape).float(), torch.ones(len(task))
+    binomial, bernoulli = shaken(3, "binomial"), BayesianHead(3)
+    bernoulli.load_state_dict(binomial.state_dict())
+    found = binomial.condition(features, task, counts, trials=3 * ones)
+    twice = features.repeat(2, 1), task.repeat(2), torch.cat([ones, 0 * ones])
+    expected = bernoulli.condition(*twice, weight=torch.cat([counts, 3 - counts]))
+    torch.testing.assert_close(found.mean, expected.mean, atol=2e-3, rtol=0)
+
+    poisson = shaken(3, "poisson")
+    posterior = poisson.condition(features, task, counts, exposure=5 * ones)
+    five, one = (poisson.predict(posterior, features, task, exposure=x * ones).mean for x in (5, 1))
+    torch.testing.assert_close(five, 5 * one)
+    assert five.mean().item() == pytest.approx(counts.mean().item(), rel=0.2)
+
+    weibull = shaken(3, "weibull")
+    predictive = weibull.predict(
+        weibull.condition(features, task, counts + 1, event=counts > 0), features, task
+    )
+    beyond_the_median = predictive.log_prob(predictive.mean, event=0 * ones).exp()
+    torch.testing.assert_close(beyond_the_median, ones / 2, atol=2e-3, rtol=0)
+    for head, extras, message in (
+        (poisson, {"trials": ones}, "takes no trials"),
+        (poisson, {"exposure": ones - 1}, r"exposure\[0\] is 0"),
+        (binomial, {"trials": ones}, "from 0 to the row's trials"),
+        (poisson, {"weight": ones[:2]}, "weight must be a tensor of the shape"),
+    ):
+        with pytest.raises(LDRError, match=message):
+            head.loss(features, task, counts, **extras)
+    with pytest.raises(LDRError, match="needs the number of levels"):
+        BayesianHead(3, "ordinal")
 
 
 RANKS = """

@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 import ldr
+from tests.outcomes import LEVELS, simulate
 from tests.support import table
 
 SMALL = {"hidden": 4, "features": 2, "hyperposterior": "point", "max_steps": 30}
@@ -60,7 +61,14 @@ def test_many_classes_with_one_task_and_with_tasks_that_disagree():
     np.testing.assert_allclose(classifier.predict_proba(x).sum(1), 1)
 
 
-@parametrize_with_checks([ldr.LDRClassifier(**SMALL), ldr.LDRRegressor(**SMALL)])
+# It asks for seven digits, and the columns' scaling and the batches go by rows, not by weights.
+INEXACT = {"check_sample_weight_equivalence_on_dense_data": "equal in the likelihood only"}
+
+
+@parametrize_with_checks(
+    [ldr.LDRClassifier(**SMALL), ldr.LDRRegressor(**SMALL)],
+    expected_failed_checks=lambda _: INEXACT,
+)
 def test_every_check_of_check_estimator(estimator, check):
     check(estimator)
 
@@ -87,3 +95,44 @@ def test_the_regressor_takes_counts_but_not_classes(rng):
     np.testing.assert_allclose([mean, std**2], np.exp([[2, 3.6]] * 2), rtol=0.1)
     with pytest.raises(ldr.LDRError, match="use LDRClassifier"):
         regressor.set_params(likelihood="bernoulli").fit(x, counts > 5)
+
+
+@pytest.mark.parametrize("numeric", [False, True])
+def test_a_sample_weight_is_so_many_copies_of_its_row(numeric):
+    x, y = xy(numeric)
+    copies = np.where((y > y.median()) == (x["x1"] > 0), 5, np.arange(len(y)) % 2)
+    estimator = (ldr.LDRRegressor if numeric else ldr.LDRClassifier)("task", **SMALL)
+    estimator.set_params(features=0, hidden=None, max_steps=80)
+
+    def answers(*rows):
+        fitted = clone(estimator).fit(*rows)
+        return fitted.predict(x) if numeric else fitted.predict_proba(x)
+
+    repeated = answers(x.loc[x.index.repeat(copies)], y.repeat(copies))
+    error, unweighted = (np.abs(answers(x, y, w) - repeated).mean() for w in (copies, None))
+    assert error < unweighted / 10
+    with pytest.raises(ldr.LDRError, match=r"row 3: '-1.0' is not a weight"):
+        estimator.fit(x, y, np.r_[1, 1, -1, copies[3:]])
+
+
+def test_columns_of_x_can_be_exposures_and_events(rng):
+    for name, role in (("negative_binomial", "exposure"), ("weibull", "event")):
+        frame, _ = simulate(name, rng, tasks=8, inputs=1)
+        x = frame[["task", "x0", role]]
+        regressor = ldr.LDRRegressor("task", **SMALL, **{role: role}).fit(x, frame["label"])
+        assert regressor.model_.schema.likelihood.name == name
+        ratio = regressor.predict(x.assign(**{role: 2 * x[role]})) / regressor.predict(x)
+        np.testing.assert_allclose(ratio, 2 if role == "exposure" else 1)
+
+
+def test_classes_are_categorical_and_levels_make_them_ordinal():
+    frame, _ = simulate("ordinal", np.random.default_rng(0), tasks=8, inputs=1)
+    x, y = frame[["task", "x0"]], frame["label"]
+    for levels, name in ((None, "categorical"), (LEVELS, "ordinal")):
+        classifier = ldr.LDRClassifier("task", levels=levels, **SMALL).fit(x, y)
+        assert classifier.model_.schema.likelihood.name == name
+        assert classifier.classes_.tolist() == (levels or sorted(LEVELS))
+        shares = y.value_counts(normalize=True)[classifier.classes_]
+        np.testing.assert_allclose(classifier.predict_proba(x).mean(0), shares, atol=0.03)
+    with pytest.raises(ldr.LDRError, match="'severe', which levels lacks"):
+        classifier.set_params(levels=LEVELS[:3]).fit(x, y)

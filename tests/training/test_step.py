@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from ldr.data.batching import BatchStream
 from ldr.inference.dynamics import State
+from ldr.likelihoods import LIKELIHOODS
 from ldr.training.step import log_posterior, step
 from tests.support import small_learner
 
@@ -91,7 +92,15 @@ def recorded_steps(device, lengths, **settings):
     ],
 )
 def test_no_host_synchronisation_and_no_mixed_devices(lengths, sharing, posterior, likelihood):
-    settings = {"sharing": sharing, "posterior": posterior, "likelihood": likelihood}
+    assert_never_waits(lengths, sharing=sharing, posterior=posterior, likelihood=likelihood)
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS)
+def test_no_likelihood_waits_for_the_host_with_its_extras(likelihood):
+    assert_never_waits([2, 30], posterior="variational", likelihood=likelihood, extras=True)
+
+
+def assert_never_waits(lengths, **settings):
     waits = {"_local_scalar_dense", "item", "_linalg_check_errors", "nonzero", "masked_select"}
     waits |= {"linalg_cholesky", "cholesky_solve", "linalg_solve", "linalg_inv", "lift_fresh"}
     assert not waits & set(recorded_steps("cpu", lengths, **settings).names)

@@ -16,12 +16,15 @@ def layout_of(
     split: str | None = None,
     labels: Sequence[str] | None = None,
     classes: str | None = None,
+    **extras: str | None,
 ) -> Layout:
-    """The layout that these settings imply."""
+    """The layout that these settings imply. The `extras` name a weight, trials and so on."""
+    extras = {role: name or None for role, name in extras.items()}
     if labels is None:
-        return (Long if classes is None else Classes)(task, label, split, classes=classes)
+        return (Long if classes is None else Classes)(task, label, split, None, classes, **extras)
     if classes is not None:
         raise LDRError("Give data.labels or data.classes, not both.")
     if not len(labels):
         raise LDRError("data.labels names no columns.")
-    return Wide(task, label, split, [labels] if isinstance(labels, str) else [*map(str, labels)])
+    columns = [labels] if isinstance(labels, str) else [*map(str, labels)]
+    return Wide(task, label, split, columns, **extras)

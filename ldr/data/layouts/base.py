@@ -1,5 +1,6 @@
 """What every layout provides."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -11,19 +12,27 @@ from torch import Tensor
 
 from ldr.data.batching import BatchStream
 from ldr.data.examples import SPLIT_NAMES, Examples
+from ldr.data.extras import read_extra
 from ldr.data.table import SPLITS, Table
 from ldr.errors import LDRError
+from ldr.likelihoods.base import Likelihood
+from ldr.likelihoods.extras import RULES, Extras
 from ldr.likelihoods.predictive import Predictive
-from ldr.nn.predictor import Predictor
+from ldr.nn.predictor import Predictor, Statistic
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices, Tasks
-
-COLUMNS = ("prediction", "std", "lower", "upper")
+from ldr.settings import DataSettings
 
 
 def summary(predictive: Predictive, _: Tensor) -> list[Tensor]:
-    """The `COLUMNS`."""
-    return [predictive.mean, predictive.std, *predictive.interval()]
+    """The likelihood's `columns`."""
+    return [predictive.mean, predictive.std, *predictive.interval(), *predictive.probabilities.T]
+
+
+def shown(likelihood: Likelihood, values: Any) -> dict[str, Any]:
+    """The values of a `summary` by their names, with levels in place of their numbers."""
+    pairs = zip(likelihood.columns, values, strict=True)
+    return {name: likelihood.named(name, column) for name, column in pairs}
 
 
 def mean(predictive: Predictive, _: Tensor) -> list[Tensor]:
@@ -45,15 +54,26 @@ class Query(NamedTuple):
 
     table: Table
     inputs: Tensor
+    likelihood: Likelihood
+    extras: Extras
+    """Of each row."""
     known: pd.Index
     """The ids of the model's tasks."""
     tasks: Any = None
     """The ids of those that are asked for, if not all."""
 
+    def each_pair(
+        self, predictor: Predictor, ids: pd.Index, statistic: Statistic, progress: Progress | None
+    ) -> np.ndarray:
+        """[statistics, tasks, rows]: these tasks on every row."""
+        by_task = {name: x.unsqueeze(1) for name, x in self.likelihood.task_extras(ids).items()}
+        numbers, extras = self.known.get_indexer(ids).astype(np.int64), {**self.extras, **by_task}
+        return predictor.each_pair(self.inputs, numbers, statistic, progress, extras)
+
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """The names of the columns that are not features. A saved model has all five in any layout."""
+    """The names of the columns that are not features. A saved model has them all in any layout."""
 
     task: str
     label: str
@@ -61,9 +81,13 @@ class Layout(ABC):
     """`None` means the column `split` if there is one, and an empty name means no split."""
     labels: list[str] | None = None
     classes: str | None = None
+    weight: str | None = None
+    trials: str | None = None
+    exposure: str | None = None
+    event: str | None = None
 
     keys: ClassVar[tuple[str, ...]]
-    """Those of the fields that this layout uses, besides `split`."""
+    """Those of the fields that this layout uses, besides `split` and the extras."""
     stream: ClassVar[type[BatchStream]] = BatchStream
     exclusive: ClassVar[bool] = False
     """Whether the tasks are classes, of which each row has exactly one."""
@@ -86,12 +110,33 @@ class Layout(ABC):
     def renamed(self, table: Table, **names: Any) -> Self:
         """With its columns named as a later table names them. `None` changes nothing."""
         names = {role: name for role, name in names.items() if name is not None}
-        if wrong := [role for role in names if role not in ("split", *self.keys)]:
+        if unused := [x for x in names if x in RULES and x != "weight" and not getattr(self, x)]:
+            raise LDRError(f"This model was trained without data.{unused[0]}, so that is no use.")
+        if wrong := [role for role in names if role not in ("split", *self.keys, *RULES)]:
             right = " and ".join(f"data.{role}" for role in self.keys)
             raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
         if self.split and table.find(self.split) is None:  # new rows need not have a split
             names.setdefault("split", None)
+        if self.weight and table.find(self.weight) is None:  # nor weights
+            names.setdefault("weight", None)
         return replace(self, **names)
+
+    @property
+    def extra_columns(self) -> dict[str, str]:
+        """By role, the names of the weight, trials, exposure and event, as far as there are any."""
+        return {role: name for role in RULES if (name := getattr(self, role))}
+
+    def extras(self, table: Table) -> Extras:
+        """Of labelled rows."""
+        return {role: read_extra(table, role, name) for role, name in self.extra_columns.items()}
+
+    def extras_to_predict(self, table: Table) -> Extras:
+        """A count needs its exposure. Without trials, what is predicted is the probability."""
+        if self.exposure:
+            return {"exposure": read_extra(table, "exposure", self.exposure)}
+        if self.trials and table.find(self.trials):
+            return {"trials": read_extra(table, "trials", self.trials, if_empty=math.inf)}
+        return {}
 
     def with_tasks(self, ids: Any) -> Self:
         """For a model that has these tasks."""
@@ -114,6 +159,10 @@ class Layout(ABC):
         names = [*self._own_columns(table), *filter(None, [self.split_column(table)])]
         if len(set(names)) < len(names):
             raise LDRError("The columns of tasks, labels and splits must be different columns.")
+        for role, name in self.extra_columns.items():
+            if (column := table.require(name, f"Check data.{role}.")) in names:
+                raise LDRError(f"data.{role} is {name!r}, and that column has another role too.")
+            names.append(column)
         return names
 
     def task_ids(self, table: Table) -> pd.Series:
@@ -143,7 +192,7 @@ class Layout(ABC):
         return self.row_numbers(examples.table, known)
 
     def examples(self, table: Table) -> Examples:
-        """The table's labelled cells."""
+        """The table's labelled cells, apart from those that count for nothing."""
         table, rows, tasks, labels = self._cells(table)
         column = self.split_column(table)
         codes: NDArray[np.integer] = np.zeros(len(table), np.int8)
@@ -154,10 +203,18 @@ class Layout(ABC):
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
         cells = replace(table, frame=labels, arrays={})
         splits = pd.Categorical.from_codes(codes[rows], pd.Index(SPLIT_NAMES))
-        return Examples(table, rows, pd.Index(tasks), cells, splits)
+        examples, idle = (
+            Examples(table, rows, pd.Index(tasks), cells, splits),
+            np.zeros(len(rows), bool),
+        )
+        if self.weight and (column := table.find(self.weight)):
+            idle |= table.numbers(column)[0][rows] == 0
+        if self.trials and (column := table.find(self.trials)):
+            idle |= (table.numbers(column)[0][rows] == 0) & (cells.numbers(cells.names[0])[0] == 0)
+        return examples.where(~idle)
 
-    def check(self, likelihood: str, positive: str | None, holdout: pd.Index) -> None:  # noqa: B027
-        """Refuse a likelihood, a positive label or held-out tasks that do not suit this layout."""
+    def check(self, settings: DataSettings, holdout: pd.Index) -> None:  # noqa: B027
+        """Refuse settings or held-out tasks that do not suit this layout."""
 
     def scorable(self, splits: dict[str, Examples], trained: pd.Index) -> dict[str, Examples]:
         """The examples that a model of the `trained` tasks can score."""
@@ -187,9 +244,9 @@ class Layout(ABC):
     ) -> dict[str, Any]:
         """The columns of `FittedModel.predict`."""
 
-    def predict_tasks(self, predictor: Predictor, inputs: Tensor, numbers: Indices) -> np.ndarray:
+    def predict_tasks(self, predictor: Predictor, query: Query, ids: pd.Index) -> np.ndarray:
         """[tasks, rows]: the prediction of each of these tasks for every row."""
-        return predictor.each_pair(inputs, numbers, mean)[0]
+        return query.likelihood.named("prediction", query.each_pair(predictor, ids, mean, None)[0])
 
     @abstractmethod
     def _own_columns(self, table: Table) -> list[str]: ...

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from ldr.data.batching import EpisodeStream
 from ldr.data.examples import Examples
-from ldr.data.layouts.base import COLUMNS, Cells, Layout, Query, mean, summary
+from ldr.data.layouts.base import Cells, Layout, Query, mean, shown, summary
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
-from ldr.likelihoods import likelihood_class
+from ldr.likelihoods import AUTO, likelihood_class
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.predictor import Predictor, slices
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices, Tasks
+from ldr.settings import DataSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _TABLE_CELLS = 1 << 22
 _LEAST_ODDS = 1e-100
 
 
+@dataclass(frozen=True)
 class Classes(Layout):
     """Only the positive examples are listed. Each is a negative one of every other class."""
 
@@ -40,15 +42,24 @@ class Classes(Layout):
         name = "class" if table.images else str(self.classes)
         return table.require(name, "Name the column of classes with data.classes.")
 
-    def check(self, likelihood: str, positive: str | None, holdout: pd.Index) -> None:
+    def check(self, settings: DataSettings, holdout: pd.Index) -> None:
         if holdout.nunique() == 1:
             raise LDRError(
                 "data.holdout_tasks holds out one class, and it takes two to tell apart."
             )
-        if positive is not None or not (
-            likelihood == "auto" or likelihood_class(likelihood).binary
-        ):
-            raise LDRError("Each class is a binary task: leave out likelihood and data.positive.")
+        binary = settings.likelihood in AUTO or likelihood_class(settings.likelihood).binary
+        if settings.positive is not None or settings.levels is not None or not binary:
+            raise LDRError(
+                "Each class is a binary task: leave out likelihood, data.positive and data.levels. "
+                "For classes within each task, use data.label with likelihood=categorical."
+            )
+
+    def __post_init__(self) -> None:
+        if roles := [*self.extra_columns]:
+            raise LDRError(
+                f"data.classes sets every row against every class, and takes no data.{roles[0]}. "
+                "For weighted classes, use data.label with likelihood=categorical."
+            )
 
     def scorable(self, splits: dict[str, Examples], trained: pd.Index) -> dict[str, Examples]:
         """A class with no training rows has no head that could be chosen."""
@@ -98,11 +109,11 @@ class Classes(Layout):
             )
 
         _, *values = predictor.each_row(query.inputs, numbers[best], against_others)
-        columns = dict(zip(COLUMNS, (probability, *values), strict=True))
+        columns = shown(query.likelihood, (probability, *values))
         return {"task": ids[best], **columns, "known_task": True}
 
-    def predict_tasks(self, predictor: Predictor, inputs: Tensor, numbers: Indices) -> np.ndarray:
-        return exactly_one(super().predict_tasks(predictor, inputs, numbers))
+    def predict_tasks(self, predictor: Predictor, query: Query, ids: pd.Index) -> np.ndarray:
+        return exactly_one(super().predict_tasks(predictor, query, ids))
 
     def _own_columns(self, table: Table) -> list[str]:
         return [self.task_column(table)]

@@ -1,11 +1,13 @@
 """A row for each example, with a column of task ids and a column of labels."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ldr.data.layouts.base import COLUMNS, Cells, Layout, Query, has_label, summary
+from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
 from ldr.data.layouts.classes import Classes
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -25,7 +27,8 @@ class Long(Layout):
 
     def resolved(self, table: Table) -> Layout:
         """Images are labelled by their folders."""
-        return Classes(self.task, self.label, self.split, classes="class") if table.images else self
+        names: dict[str, Any] = asdict(self) | {"classes": "class"}
+        return Classes(**names) if table.images else self
 
     def predict(
         self, predictor: Predictor, query: Query, progress: Progress | None
@@ -33,9 +36,11 @@ class Long(Layout):
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
         numbers = self.row_numbers(query.table, query.known)
-        values = predictor.each_row(query.inputs, numbers, summary, progress)
+        by_task = query.likelihood.task_extras(pd.Index(self.task_ids(query.table)))
+        extras = {**query.extras, **by_task}
+        values = predictor.each_row(query.inputs, numbers, summary, progress, extras)
         ids = query.table.frame[self.task_column(query.table)]
-        return {"task": ids, **dict(zip(COLUMNS, values, strict=True)), "known_task": numbers >= 0}
+        return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
 
     def _own_columns(self, table: Table) -> list[str]:
         remedy = "Name the column to predict with data.label."

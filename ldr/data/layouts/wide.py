@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from ldr.data.examples import Examples
-from ldr.data.layouts.base import COLUMNS, Cells, Layout, Query, has_label, summary
+from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
 from ldr.data.table import Table, name_key
 from ldr.errors import LDRError, listing
 from ldr.nn.predictor import Predictor
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices
+from ldr.settings import DataSettings
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ class Wide(Layout):
         places, ids = pd.factorize(examples.tasks)
         return known.get_indexer(ids).astype(np.int64)[places]
 
+    def check(self, settings: DataSettings, holdout: pd.Index) -> None:
+        if self.event:
+            raise LDRError(
+                "Each label column would need its own data.event. Put the times in one column and "
+                "the events in another, and name a column of tasks with data.task."
+            )
+
     def describe(self, likelihood: str) -> str:
         return f"each of {listing(self.labels, 3)} is {likelihood}"
 
@@ -56,10 +64,11 @@ class Wide(Layout):
         self, predictor: Predictor, query: Query, progress: Progress | None
     ) -> dict[str, Any]:
         ids, numbers = self.chosen(query.known, query.tasks)
-        values = predictor.each_pair(query.inputs, numbers, summary, progress)
+        values = query.each_pair(predictor, ids, summary, progress)
         columns: dict[str, Any] = {}
         for place, task in enumerate(ids):
-            columns |= {f"{name}_{task}": values[i, place] for i, name in enumerate(COLUMNS)}
+            own = shown(query.likelihood, values[:, place])
+            columns |= {f"{name}_{task}": column for name, column in own.items()}
             columns[f"known_task_{task}"] = numbers[place] >= 0
         return columns
 

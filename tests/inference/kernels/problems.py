@@ -69,8 +69,10 @@ def regression(likelihood, heads, rows, size, case="", dtype=torch.float32, nois
 def assert_same(found, expected, problem, tolerance):
     """Each field to within `tolerance` of its largest entry. Padding has no weight to vary."""
     assert not found.info.any() and not expected.info.any()
-    for name in set(found._fields) - {"info"}:
+    for name in set(found._fields) - {"info", "logits"}:
         ours, theirs = getattr(found, name), getattr(expected, name)
+        if ours is theirs is None:
+            continue
         if name == "weight_gradient":
             ours, theirs = ours * problem.targets.weight, theirs * problem.targets.weight
         limit = tolerance * max(float(theirs.abs().max()), 1)

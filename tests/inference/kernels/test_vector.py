@@ -10,8 +10,8 @@ from scipy import special
 from ldr.inference.kernels.cpu.lanes import empty, inlined, vectors
 from ldr.inference.kernels.cpu.vector import LANES, Vector
 
-sigmoid, log_sigmoid, normal_cdf = map(
-    inlined, (Vector.sigmoid, Vector.log_sigmoid, Vector.normal_cdf)
+sigmoid, log_sigmoid, normal_cdf, erfcx = map(
+    inlined, (Vector.sigmoid, Vector.log_sigmoid, Vector.normal_cdf, Vector.special_erfcx)
 )
 
 
@@ -21,13 +21,14 @@ def evaluate(given, out):
         x, row = vectors(given)[i], vectors(out)[:, i]
         row[0], row[1], row[2] = math.exp(x), sigmoid(x), log_sigmoid(x)
         row[3], row[4], row[5] = math.log(abs(x)), math.tanh(x), normal_cdf(x)
+        row[6] = erfcx(abs(x))
 
 
 def evaluated(x):
-    given, out = empty(len(x) // LANES, dtype=x.dtype), empty(6, len(x) // LANES, dtype=x.dtype)
+    given, out = empty(len(x) // LANES, dtype=x.dtype), empty(7, len(x) // LANES, dtype=x.dtype)
     given.flat = x
     evaluate(given, out)
-    return out.reshape(6, -1)
+    return out.reshape(7, -1)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-6), (np.float64, 1e-13)])
@@ -39,6 +40,7 @@ def test_they_are_accurate(dtype, error):
     np.testing.assert_allclose(found[3], np.log(abs(exact)), rtol=error, atol=error)
     np.testing.assert_allclose(found[4], np.tanh(exact), rtol=0, atol=error)
     np.testing.assert_allclose(found[5], special.ndtr(exact), rtol=0, atol=max(error, 1e-11))
+    np.testing.assert_allclose(found[6], special.erfcx(abs(exact)), rtol=max(3 * error, 1e-10))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

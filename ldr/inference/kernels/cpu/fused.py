@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldr.inference.kernels.cpu import network, posteriors, threads
+from ldr.inference.kernels.cpu import network, posteriors, surrogate, threads
 from ldr.inference.kernels.cpu import newton as at
 from ldr.inference.kernels.cpu.lanes import empty
 from ldr.inference.kernels.cpu.layout import Chunk, chunks, gather, scatter
@@ -19,6 +19,7 @@ from ldr.inference.kernels.cpu.newton import Blocks
 from ldr.inference.kernels.cpu.prior import PriorMap
 from ldr.inference.kernels.cpu.solver import solve_blocks
 from ldr.inference.kernels.cpu.vector import LANES
+from ldr.inference.surrogate import learns_extras
 from ldr.likelihoods.base import Likelihood, Weights
 from ldr.ragged.batch import Batch
 
@@ -81,11 +82,31 @@ class _Labels:
     """A batch's targets [copies, tasks, m, 2 + extras], and its tasks' constants."""
 
     def __init__(self, likelihood: Likelihood, batch: Batch, weights: Weights, copies: int) -> None:
-        (value, weight, extras), constant = likelihood.targets(batch.labels, batch.mask, weights)
-        self.likelihood, self.constant = likelihood, constant.numpy().sum(-1)
-        self.targets = np.empty((copies, *batch.mask.shape, 2 + len(extras)), weight.numpy().dtype)
+        self.likelihood, given = (
+            likelihood,
+            (batch.labels, batch.row_weights, weights, batch.extras),
+        )
+        self._tensors, self._constant = likelihood.targets(*given)
+        self.constant = self._constant.detach().numpy().sum(-1)
+        (value, weight, extras), shape = self._tensors, (copies, *batch.mask.shape)
+        self.targets = np.empty((*shape, 2 + len(extras)), weight.numpy().dtype)
         for i, part in enumerate((value, weight, *extras)):
-            self.targets[..., i] = part.numpy()
+            self.targets[..., i] = part.detach().numpy()
+
+    def backward(
+        self, by_extra: np.ndarray, by_task: Tensor, weights: Weights
+    ) -> dict[str, np.ndarray]:
+        """The gradient in the `weights`, from each task's in its extras and each task's weight."""
+        by_row = by_task.unsqueeze(1)
+        slopes = [
+            *(torch.from_numpy(by_extra).movedim(-1, 0) * by_row),
+            by_row.expand_as(self._constant),
+        ]
+        pairs = zip((*self._tensors.extras, self._constant), slopes, strict=True)
+        learned = [(x, slope.sum_to_size(x.shape).to(x)) for x, slope in pairs if x.requires_grad]
+        outputs, upstream = zip(*learned, strict=True)
+        found = torch.autograd.grad(outputs, list(weights.values()), upstream)
+        return {name: slope.numpy() for name, slope in zip(weights, found, strict=True)}
 
     def solve(
         self, posterior: str, chunk: Chunk, given: Activations, steps: int | None, to_save: bool
@@ -93,12 +114,15 @@ class _Labels:
         own = self.targets[chunk.copies, chunk.tasks]
         targets = gather(own.reshape(len(own), -1, own.shape[-1]), chunk.slots)
         offset, design = (_as(x, targets.dtype) for x in (given.offset, given.design))
+        coarse = steps is None or given.design.dtype == np.float32
+        rows = targets, offset, design
         return solve_blocks(
-            posterior, self.likelihood, chunk, targets, offset, design, steps=steps, to_save=to_save
+            posterior, self.likelihood, chunk, *rows, steps=steps, to_save=to_save, coarse=coarse
         )
 
 
 @np.errstate(all="ignore")
+@torch.enable_grad()
 def gradient(
     prior: "ModelPrior",
     position: Tensor,
@@ -109,15 +133,23 @@ def gradient(
 ) -> tuple[Tensor, ...]:
     """The gradient in the position, and then the fields of `nn.gradient.Diagnostics`."""
     mapped, chains = PriorMap(prior, position.detach().numpy()), len(position)
-    noise = {} if mapped.noise is None else {"noise": torch.from_numpy(mapped.noise)}
     shared = _Network(mapped.parameters, mapped.diagonal, batch)
-    labels, weight = _Labels(likelihood, batch, noise, chains), batch.weight.numpy()
+    by_autograd = learns_extras(likelihood)
+    parameters = {
+        name: torch.from_numpy(value).requires_grad_(by_autograd)
+        for name, value in mapped.likelihood_parameters.items()
+    }
+    labels, weight = _Labels(likelihood, batch, parameters, chains), batch.weight.numpy()
     totals = np.empty((chains, len(weight), at.TOTALS), labels.targets.dtype)
+    by_extra = np.empty_like(labels.targets[..., 2:])
 
     def work(chunk: Chunk) -> tuple[Parameters, np.ndarray]:
         own, activations = shared.forward(chunk)
         solved = labels.solve(posterior, chunk, activations, steps, to_save=False)
         scatter(solved.totals, chunk.owners, totals[chunk.copies, chunk.tasks])
+        if by_autograd:
+            found = surrogate.gradient(likelihood, posterior, solved)
+            scatter(found, chunk.slots, by_extra[chunk.copies, chunk.tasks])
         (copies, rows, size, _), dtype = activations.design.shape, own.mean.dtype
         owners = chunk.owners.repeat(rows // len(chunk.owners), axis=0)
         by_task = gather(weight[None, chunk.tasks, None], owners, dtype).reshape(rows, LANES)
@@ -129,7 +161,7 @@ def gradient(
         part = Parameters(*(np.zeros(x.shape, dtype) for x in own))
         scratch = empty(rows, own.layer2.shape[1], dtype=dtype)
         network.backward(own, mapped.diagonal, activations, upstream, scratch, part)
-        if not noise:
+        if not likelihood.quadratic:
             return part, np.zeros(copies)
         by_log_weight = solved.by_row[:, at.WEIGHT_GRADIENT] * solved.targets[:, :, at.WEIGHT]
         return part, (by_log_weight.reshape(copies, rows, LANES) * by_task).sum((1, 2))
@@ -141,11 +173,14 @@ def gradient(
             whole[chunk.copies] += addition
         by_log_weight[chunk.copies] += more
 
-    by_noise = np.zeros(chains)
-    if mapped.noise is not None:  # a row's weight is noise^-2, and its constant -log(noise)
-        by_noise = (-2 * by_log_weight - batch.mask.numpy().sum(1) @ weight) / mapped.noise
+    slopes = {}
+    if by_autograd:
+        slopes = labels.backward(by_extra, batch.weight, parameters)
+    elif parameters:  # a Gaussian row's weight is noise^-2, and its constant -log(noise)
+        rows = batch.row_weights.numpy().sum(1) @ weight
+        slopes = {"noise": (-2 * by_log_weight - rows) / mapped.likelihood_parameters["noise"]}
     results = (
-        mapped.backward(summed, by_noise),
+        mapped.backward(summed, slopes),
         ((totals[..., at.EVIDENCE] + labels.constant) @ weight).astype(summed.mean.dtype),
         totals[..., at.LAST_GAIN].sum(1) / np.count_nonzero(weight),
         (~np.isfinite(totals[..., at.LOGDET])).sum(1, np.float32),
@@ -156,7 +191,7 @@ def gradient(
 def fit(
     weights: Weights, batch: Batch, start: Tensor | None, posterior: str, likelihood: Likelihood
 ) -> tuple[Tensor, ...]:
-    """Each head as `Heads.packed` has it; its evidence; and its residual.
+    """Each head as `Heads.packed` has it; its evidence; its residual; and any noise level.
 
     Given heads to `start` from, the new ones are in the coordinates where those are N(0, I).
     """
@@ -180,7 +215,7 @@ def fit(
 
     list(threads.each(work, shared.chunks(copies)))
     results = packed, totals[..., at.EVIDENCE] + labels.constant, totals[..., at.LAST_GAIN]
-    return tuple(map(torch.from_numpy, results))
+    return tuple(map(torch.from_numpy, (*results, totals[..., at.NOISE_MEAN :])))
 
 
 def logits(weights: Arranged, batch: Batch, packed: Tensor) -> Tensor:

@@ -48,6 +48,8 @@ def _solve(
             u[k] = 0.0
         for j in range(rows):
             z[j], variance[j] = vectors(blocks.offset)[block, j], zero(z)
+        if f.guesses(likelihood):
+            at.first_guess(likelihood, blocks, block)
 
         logdet = gain = zero(z)
         step, steps = 0, 2 if quadratic else most_steps
@@ -90,7 +92,7 @@ def _solve(
             unit_residual = f.residual(likelihood, z[j], row)
             residual = row[at.WEIGHT] * unit_residual
             pull = residual + tilt[j] - bend * moved
-            by_row[at.OFFSET_GRADIENT, j] = pull
+            by_row[at.OFFSET_GRADIENT, j], by_row[at.CHANGE, j] = pull, moved
             by_row[at.WEIGHT_GRADIENT, j] = (
                 fit[j] - 0.5 * variance[j] * unit_curvature[j] + unit_residual * moved
             )

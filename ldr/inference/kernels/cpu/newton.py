@@ -1,4 +1,4 @@
-"""What the Laplace and variational kernels share: their arrays, and the step of a head's mean."""
+"""What the solvers' kernels share: their arrays, and the step of a head's mean."""
 
 import math
 from typing import NamedTuple
@@ -6,19 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ldr.inference.kernels.cpu import likelihoods as f
-from ldr.inference.kernels.cpu.algebra import combine_rows, dot, solve
+from ldr.inference.kernels.cpu.algebra import combine_rows, dot, factorise, solve, substitute_back
 from ldr.inference.kernels.cpu.jit import helper
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, vectors, where, zero
 
-WEIGHT = 1
+VALUE, WEIGHT = 0, 1
 """A row's targets are its value, its weight, and any extras."""
 
 # The entries of `by_row`, `by_weight` and `totals`. Those from SPARE on are each solver's own.
-BY_ROW, BY_WEIGHT, TOTALS = 10, 3, 3
+BY_ROW, BY_WEIGHT, TOTALS = 10, 3, 5
 CURVATURE, OFFSET_GRADIENT, WEIGHT_GRADIENT, LOGIT, VARIANCE, RESIDUAL, CHANGE, SPARE = range(8)
-RESULTS_BY_ROW = 3  # the first three
+LOGITS = LOGIT, VARIANCE, CHANGE
+"""Where a solver leaves the fields of `regression.Logits`."""
 MEAN, SLOPE, DIRECTION = range(BY_WEIGHT)
-EVIDENCE, LAST_GAIN, LOGDET = range(TOTALS)
+EVIDENCE, LAST_GAIN, LOGDET, NOISE_MEAN, NOISE_VARIANCE = range(TOTALS)
 
 
 class Blocks(NamedTuple):
@@ -40,6 +41,8 @@ class Blocks(NamedTuple):
     """[blocks, BY_WEIGHT, n]"""
     totals: np.ndarray
     """[blocks, TOTALS]"""
+    lengths: np.ndarray
+    """The line search's, as plain numbers. Quadrature is done in their precision."""
     rises: np.ndarray
     """[lengths]: the line search's scratch."""
     spread: int
@@ -73,7 +76,7 @@ def newton_step(
     if not f.is_quadratic(likelihood):
         rises = vectors(blocks.rises)
         _rises(likelihood, vectors(blocks.targets)[block], by_row, lengths, rises)
-        length *= _best_length(
+        length *= best_length(
             rises, lengths, blocks.spread, dot(u, direction), dot(direction, direction)
         )
     for k in range(len(u)):
@@ -81,6 +84,36 @@ def newton_step(
     for j in range(len(z)):
         z[j] += length * change[j]
     return gain
+
+
+@helper
+def first_guess(likelihood: f.CompiledLikelihood, blocks: Blocks, block: int) -> None:
+    """As `laplace.first_guess`, where the mean is zero and the logits are the offsets."""
+    targets, design = vectors(blocks.targets)[block], vectors(blocks.design)[block]
+    by_row, by_weight = vectors(blocks.by_row)[block], vectors(blocks.by_weight)[block]
+    z, curvature, factor = by_row[LOGIT], by_row[CURVATURE], vectors(blocks.factor)[block]
+    for j in range(len(z)):
+        row = targets[j]
+        guess = f.guess(likelihood, z[j], row)
+        curvature[j] = row[WEIGHT] * f.curvature(likelihood, guess, row)
+        residual = row[WEIGHT] * f.residual(likelihood, guess, row)
+        by_row[RESIDUAL, j] = residual + curvature[j] * (guess - z[j])
+    factorise(factor, design, curvature, blocks.spread, vectors(blocks.gradient)[block])
+    combine_rows(by_weight[SLOPE], by_row[RESIDUAL], design, blocks.spread)
+    solve(by_weight[MEAN], by_weight[SLOPE], factor)
+    for j in range(len(z)):
+        z[j] += dot(design[j], by_weight[MEAN])
+
+
+@helper
+def gradient_at_fixed_posterior(blocks: Blocks, block: int, curvature: Vectors) -> None:
+    """dE/dp = r u - W H^-1 p, where `half_solve` has left L^-1 p in the gradient."""
+    gradient, u = vectors(blocks.gradient)[block], vectors(blocks.by_weight)[block, MEAN]
+    substitute_back(gradient, vectors(blocks.factor)[block])
+    for j in range(len(gradient)):
+        residual, bend = vectors(blocks.by_row)[block, OFFSET_GRADIENT, j], curvature[j]
+        for k in range(len(u)):
+            gradient[j, k] = residual * u[k] - bend * gradient[j, k]
 
 
 @helper
@@ -126,7 +159,7 @@ def _rises(
 
 
 @helper
-def _best_length(
+def best_length(
     rises: Vectors, lengths: np.ndarray, spread: int, pull: Lanes, stiffness: Lanes
 ) -> Lanes:
     """As `line_search.best_length`. The prior's slope at length a is -(pull + a stiffness)."""

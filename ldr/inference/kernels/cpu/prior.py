@@ -10,7 +10,6 @@ import numpy as np
 
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.network import Parameters
-from ldr.likelihoods.gaussian import Gaussian
 
 if TYPE_CHECKING:
     from ldr.nn.prior import ModelPrior
@@ -30,13 +29,12 @@ class _Starts(NamedTuple):
     group_scales: int
     coupling: int
     coupling_scale: int
-    noise: int
 
 
 _BLOCKS = (
     *("ldr.weight1", "ldr.weight2", "ldr.scales", "ldr.relevance", "head.mean"),
     *("head.mean_scales", "head.scales", "head.group_scales", "head.coupling"),
-    *("head.coupling_scale", "noise"),
+    "head.coupling_scale",
 )
 _KNOWN = {*_BLOCKS, "ldr.bias1", "ldr.bias2"}
 
@@ -45,7 +43,8 @@ class PriorMap:
     """The weights at one position, and the way back from their gradient."""
 
     def __init__(self, prior: "ModelPrior", position: np.ndarray) -> None:
-        assert prior.starts.keys() <= _KNOWN, "a block would get no gradient"
+        self._priors, self._starts = prior.head.priors, prior.starts
+        assert prior.starts.keys() <= {*_KNOWN, *self._priors}, "a block would get no gradient"
         shape, self._spread = prior.network.encoder, prior.spread.numpy()
         starts = _Starts(*(prior.starts.get(name, -1) for name in _BLOCKS))
         values = prior.centre.numpy() + self._spread * position
@@ -59,14 +58,23 @@ class PriorMap:
         )
         _forward(*self._given, float(prior.head.intercept), self.parameters)
         self.diagonal = starts.coupling < 0
-        floor = Gaussian.parameters["noise"].floor
-        self.noise = None if starts.noise < 0 else np.exp(values[:, starts.noise]) + floor
+        self.likelihood_parameters = {
+            name: np.exp(values[:, self._place(name)]) + own.floor
+            for name, own in self._priors.items()
+        }
 
-    def backward(self, gradient: Parameters, by_noise: np.ndarray) -> np.ndarray:
-        """The gradient with respect to the position."""
-        by_value = np.zeros_like(self._given[0])
-        _backward(*self._given, self.parameters, gradient, by_noise, by_value)
+    def backward(self, gradient: Parameters, by_parameter: dict[str, np.ndarray]) -> np.ndarray:
+        """The gradient with respect to the position, given that in the `likelihood_parameters`."""
+        values = self._given[0]
+        by_value = np.zeros_like(values)
+        _backward(*self._given, self.parameters, gradient, by_value)
+        for name, slope in by_parameter.items():
+            by_value[:, self._place(name)] = slope * np.exp(values[:, self._place(name)])
         return by_value * self._spread
+
+    def _place(self, name: str) -> int | slice:
+        start, median = self._starts[name], self._priors[name].median
+        return slice(start, start + len(median)) if isinstance(median, tuple) else start
 
 
 @helper
@@ -144,7 +152,6 @@ def _backward(
     groups: np.ndarray,
     weights: Parameters,
     gradient: Parameters,
-    by_noise: np.ndarray,
     by_value: np.ndarray,
 ) -> None:
     """Adds to `by_value`. The derivative in a scale's logarithm is gradient . weights."""
@@ -181,5 +188,3 @@ def _backward(
                 by_entry -= by_log_scale * entry / (length * length)
                 out[start + k] = by_entry * coupling
                 out[at.coupling_scale] += by_entry * entry
-        if at.noise >= 0:
-            out[at.noise] = by_noise[c] * math.exp(z[at.noise])

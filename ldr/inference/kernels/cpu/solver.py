@@ -1,22 +1,34 @@
 """The compiled head solver, for any regression."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from ldr.inference.kernels import USED
-from ldr.inference.kernels.cpu import dual, laplace, likelihoods, threads, variational
+from ldr.inference.kernels.cpu import (
+    dual,
+    laplace,
+    likelihoods,
+    robust,
+    softmax,
+    threads,
+    variational,
+)
 from ldr.inference.kernels.cpu import newton as at
 from ldr.inference.kernels.cpu.lanes import empty
 from ldr.inference.kernels.cpu.layout import Chunk, chunks, gather, is_dual, scatter
 from ldr.inference.kernels.cpu.newton import Blocks
 from ldr.inference.kernels.cpu.vector import LANES
 from ldr.inference.line_search import LENGTHS
-from ldr.inference.regression import Regression, Solution, Solver
+from ldr.inference.regression import Logits, Regression, Solution, Solver
+from ldr.inference.surrogate import learns_extras
 from ldr.likelihoods.base import Likelihood
 
 _LARGEST_SYSTEM = 260  # past which a block of factors outgrows the cache, and LAPACK is faster
+_LARGE_COUNT = 1000
 
 
 def solve(posterior: str, reference: Solver, problem: Regression, steps: int | None) -> Solution:
@@ -26,33 +38,47 @@ def solve(posterior: str, reference: Solver, problem: Regression, steps: int | N
         USED.add("torch")
         return reference(problem, steps)
     likelihood, (value, weight, extras), *_ = problem
-    targets = torch.stack([value, weight, *extras], -1).detach().numpy()
-    offset, design = (x.detach().numpy() for x in (problem.offset, problem.design))
-    mean, gradient = np.empty((heads, size), design.dtype), np.empty(design.shape, design.dtype)
-    by_row = np.empty((at.RESULTS_BY_ROW, heads, rows), design.dtype)
-    totals = np.empty((heads, at.TOTALS), design.dtype)
+    # A task's heads are solved together, so here they are copies of one: [outputs, tasks, ...].
+    outputs, tasks = likelihood.outputs, heads // likelihood.outputs
+    given = [
+        x.detach().numpy().reshape(tasks, outputs, rows, -1).swapaxes(0, 1)
+        for x in (torch.stack([value, weight, *extras], -1), problem.offset, problem.design)
+    ]
+    dtype, entries = given[-1].dtype, [at.CURVATURE, at.OFFSET_GRADIENT, at.WEIGHT_GRADIENT]
+    entries += at.LOGITS * learns_extras(likelihood)
+    mean, totals, gradient, *by_row = (
+        np.empty((outputs, tasks, *shape), dtype)
+        for shape in ([size], [at.TOTALS], [rows, size], *[[rows]] * len(entries))
+    )
 
     def work(chunk: Chunk) -> None:
         own = chunk.tasks
-        given = (x[own].reshape(1, -1, x[0, 0].size) for x in (targets, offset, design))
-        lanes = (gather(x, chunk.slots) for x in given)
-        solved = solve_blocks(posterior, likelihood, chunk, *lanes, steps=steps)
-        scatter(solved.by_weight[:, at.MEAN], chunk.owners, mean[None, own])
-        scatter(solved.totals, chunk.owners, totals[None, own])
-        scatter(solved.gradient, chunk.slots, gradient[None, own])
-        for entry, out in enumerate(by_row):
-            scatter(solved.by_row[:, entry], chunk.slots, out[None, own])
+        lanes = (gather(x[:, own].reshape(outputs, -1, x.shape[-1]), chunk.slots) for x in given)
+        solved = solve_blocks(
+            posterior, likelihood, chunk, *lanes, steps=steps, coarse=steps is None
+        )
+        scatter(solved.by_weight[:, at.MEAN], chunk.owners, mean[:, own])
+        scatter(solved.totals, chunk.owners, totals[:, own])
+        scatter(solved.gradient, chunk.slots, gradient[:, own])
+        for entry, out in zip(entries, by_row, strict=True):
+            scatter(solved.by_row[:, entry], chunk.slots, out[:, own])
 
-    list(threads.each(work, chunks(1, heads, rows, size, 2 * size * design.itemsize)))
+    def by_head(x: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(x).transpose(0, 1).flatten(0, 1)
+
+    list(threads.each(work, chunks(1, tasks, rows, size, 2 * outputs * size * dtype.itemsize)))
+    curvature, offset_gradient, weight_gradient, *logits = map(by_head, by_row)
     return Solution(
-        mean=torch.from_numpy(mean),
-        curvature=torch.from_numpy(by_row[at.CURVATURE]),
-        evidence=torch.from_numpy(totals[:, at.EVIDENCE]),
-        offset_gradient=torch.from_numpy(by_row[at.OFFSET_GRADIENT]),
-        design_gradient=torch.from_numpy(gradient),
-        weight_gradient=torch.from_numpy(by_row[at.WEIGHT_GRADIENT]),
-        residual=torch.from_numpy(totals[:, at.LAST_GAIN]),
-        info=torch.from_numpy(~np.isfinite(totals[:, at.LOGDET])).int(),
+        mean=by_head(mean),
+        curvature=curvature,
+        evidence=by_head(totals[..., at.EVIDENCE]),
+        offset_gradient=offset_gradient,
+        design_gradient=by_head(gradient),
+        weight_gradient=weight_gradient,
+        residual=by_head(totals[..., at.LAST_GAIN]),
+        info=by_head(~np.isfinite(totals[..., at.LOGDET])).int(),
+        logits=Logits(*logits) if logits else None,
+        noise=by_head(totals[..., at.NOISE_MEAN :]) if likelihood.task_noise else None,
     )
 
 
@@ -66,37 +92,52 @@ def solve_blocks(
     *,
     steps: int | None,
     to_save: bool = False,
+    coarse: bool = False,
 ) -> Blocks:
     """Solves a chunk whose arrays are vectors [copies, slots, ...].
 
-    A head that is `to_save` gets its `factor`, and any other its gradients.
+    A head that is `to_save` gets its `factor`, and any other its gradients. Quadrature takes most
+    of the time, so it may be `coarse`: in single precision, unless counts are too large for that.
     """
     USED.add("compiled CPU kernels")
     rows, size, dtype = len(chunk.slots) // len(chunk.owners), design.shape[-2], design.dtype
     count = len(design) * len(chunk.owners)
+    coarse = coarse and dtype != np.float32 and targets[..., at.VALUE, :].max() < _LARGE_COUNT
     blocks = Blocks(
         targets=targets.reshape(count, rows, -1, LANES),
         offset=offset.reshape(count, rows, LANES),
         design=design.reshape(count, rows, size, LANES),
         by_row=empty(count, at.BY_ROW, rows, dtype=dtype),
         totals=empty(count, at.TOTALS, dtype=dtype),
+        lengths=np.array(LENGTHS, np.float32 if coarse else dtype),
         rises=empty(len(LENGTHS), dtype=dtype),
         spread=chunk.spread,
         with_gradient=not to_save,
         **_by_weight(count, rows, size, dtype),
     )
-    # A Gaussian posterior needs no quadrature, and `map` trains on the Laplace evidence.
-    method = variational if posterior == "variational" and not likelihood.quadratic else laplace
-    compiled = likelihoods.compiled(type(likelihood), extras=targets.shape[-2] - 2)
+    method = _method(posterior, likelihood, extras=targets.shape[-2] - 2)
     if to_save or chunk.spread > 1 or not is_dual(rows, size):
-        method.solve(compiled, blocks, steps)
+        method(blocks, steps)
         return blocks
     square, basis = empty(count, rows, rows, dtype=dtype), empty(count, size, rows, dtype=dtype)
     dual.compress(blocks.design, square, basis, float(np.finfo(dtype).eps))
     small = blocks._replace(design=square, **_by_weight(count, rows, rows, dtype))
-    method.solve(compiled, small, steps)
+    method(small, steps)
     dual.expand(small, basis, blocks)
     return blocks
+
+
+def _method(
+    posterior: str, likelihood: Likelihood, extras: int
+) -> Callable[[Blocks, int | None], None]:
+    """The kernel that stands for `HeadInference.reference`."""
+    if likelihood.task_noise:
+        return robust.solve
+    if likelihood.outputs > 1:
+        return partial(softmax.solve, likelihood.outputs, posterior != "variational")
+    # A Gaussian posterior needs no quadrature, and `map` trains on the Laplace evidence.
+    method = variational if posterior == "variational" and not likelihood.quadratic else laplace
+    return partial(method.solve, likelihoods.compiled(type(likelihood), extras))
 
 
 def _by_weight(count: int, rows: int, size: int, dtype: np.dtype) -> dict[str, Any]:

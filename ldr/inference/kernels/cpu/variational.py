@@ -7,11 +7,10 @@ import numpy as np
 
 from ldr.inference.kernels.cpu import likelihoods as f
 from ldr.inference.kernels.cpu import newton as at
-from ldr.inference.kernels.cpu.algebra import dot, factorise, half_solve, substitute_back
+from ldr.inference.kernels.cpu.algebra import dot, factorise, half_solve
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, converted, vectors, where, zero
 from ldr.inference.kernels.cpu.newton import Blocks, newton_step
-from ldr.inference.line_search import LENGTHS
 from ldr.inference.variational import MOST_STEPS, TOLERANCE, TRAINING_ORDER
 from ldr.likelihoods import quadrature
 
@@ -22,19 +21,17 @@ _BEST, _GAP, _EARLIER = range(at.SPARE, at.BY_ROW)
 
 def solve(likelihood: f.CompiledLikelihood, blocks: Blocks, steps: int | None) -> None:
     """Fill in the solution of the `blocks`, after so many steps or, given `None`, converged."""
-    # Quadrature takes most of the time, and single precision rounds far below the rule's own error.
-    dtype = np.dtype(np.float32) if steps is None else blocks.design.dtype
-    lengths, limit = np.array(LENGTHS, dtype), steps or MOST_STEPS
-    _solve(likelihood, blocks, lengths, limit, steps is None, TOLERANCE, *_rules(dtype))
+    lengths, limit = blocks.lengths, steps or MOST_STEPS
+    _solve(likelihood, blocks, lengths, limit, steps is None, TOLERANCE, *rules(lengths.dtype))
 
 
 @cache
-def _rules(dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+def rules(dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Ever finer rules, each as rows of a node and a weight; and the variance that each serves."""
     limits = {TRAINING_ORDER: -math.inf} | quadrature.LARGEST_VARIANCES
     lightest = max(float(np.finfo(dtype).eps) / 100, 1e-12)
-    rules = tuple(quadrature.rule(order, lightest).astype(dtype) for order in limits)
-    return rules, np.array(list(limits.values()))
+    found = tuple(quadrature.rule(order, lightest).astype(dtype) for order in limits)
+    return found, np.array(list(limits.values()))
 
 
 @helper
@@ -109,6 +106,9 @@ def _solve(
         for j in range(rows):
             by_row[at.LOGIT, j] = vectors(blocks.offset)[block, j]
             variance[j], curvature[j] = dot(design[j], design[j]), zero(u)
+        if f.guesses(likelihood):
+            at.first_guess(likelihood, blocks, block)
+            half_solve(gradient, variance, design, factor)
 
         level, one = 0, zero(u) + 1.0
         rate, moving, elbo, logdet, gain = one, one, -math.inf * one, one, one
@@ -150,11 +150,5 @@ def _solve(
 
         totals = vectors(blocks.totals)[block]
         totals[at.EVIDENCE], totals[at.LAST_GAIN], totals[at.LOGDET] = elbo, gain, logdet
-        if not blocks.with_gradient:
-            continue
-
-        substitute_back(gradient, factor)
-        for j in range(rows):
-            residual, bend = by_row[at.OFFSET_GRADIENT, j], best_curvature[j]
-            for k in range(size):
-                gradient[j, k] = residual * u[k] - bend * gradient[j, k]
+        if blocks.with_gradient:
+            at.gradient_at_fixed_posterior(blocks, block, best_curvature)

@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numpy.polynomial import Chebyshev, Polynomial
+from scipy.special import erfcx
 
 _FEATURES = numba.config.CPU_FEATURES
 AVX512 = "+avx512f" in (
@@ -163,6 +164,11 @@ class Vector:
         tail = (-0.5 * self * self).exp() * ratio
         return tail.where(self < 0, 1 - tail)
 
+    def special_erfcx(self) -> "Vector":
+        """Of a number that is not negative."""
+        near = 3 / (3 + self)
+        return near * (near - 0.5)._approximate(_erfcx_ratio, 0.5, 9 if self.single else 17)
+
     def _log1p_of_fraction(self) -> "Vector":
         """For numbers between zero and one."""
         return self * (self - 0.5)._approximate(_log1p_ratio, 0.5, 8 if self.single else 19)
@@ -206,6 +212,10 @@ class Vector:
 
 def _log1p_ratio(centred: np.ndarray) -> np.ndarray:
     return np.log1p(centred + 0.5) / (centred + 0.5)
+
+
+def _erfcx_ratio(centred: np.ndarray) -> np.ndarray:
+    return erfcx(3 / (centred + 0.5) - 3) / (centred + 0.5)
 
 
 def _tail_ratio(centred: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ def solve(chosen: Variant, problem: Regression, steps: int) -> Solution:
         solve_heads[(heads,)](
             *given,
             _table(design.device, design.dtype),
-            *solution,
+            *(x for x in solution if x is not None),
             *sizes,
             TOLERANCE / 10,
             **chosen.constants,

@@ -1,0 +1,27 @@
+"""Reading a table's columns of weights, trials, exposures and events."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldr.data.table import Table
+from ldr.likelihoods.extras import RULES
+
+_EVENTS = dict.fromkeys(("0", "false", "no", "n"), 0.0) | dict.fromkeys(
+    ("1", "true", "yes", "y"), 1.0
+)
+
+
+def read_extra(table: Table, role: str, name: str, if_empty: float | None = None) -> Tensor:
+    """The column that plays this role. A bad cell is refused by its row."""
+    column, rule = table.require(name, f"Name the column with data.{role}."), RULES[role]
+    if role == "event":
+        codes, words = table.factorised(column)
+        values = words.map(_EVENTS).to_numpy(np.float64, na_value=np.nan)[codes]
+    else:
+        values = table.finite_numbers(column, f"is not {rule.wording}.")
+    extra = torch.tensor(values)
+    excused = extra.isnan() & (if_empty is not None)
+    if (bad := ~(rule.allows(extra) | excused)).any():
+        table.refuse(column, bad.numpy(), f"is not {rule.wording}.")
+    return extra if if_empty is None else extra.masked_fill(excused, if_empty)
