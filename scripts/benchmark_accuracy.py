@@ -30,9 +30,9 @@ def run_ldr(path: Path, seed: int, settings: list[str]) -> dict[str, float]:
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"ldr failed on {path}")
-        loss = json.loads(Path(out, "metrics.json").read_text())["log_loss"]
+        metrics = json.loads(Path(out, "metrics.json").read_text())
     return {
-        "log_loss": loss,
+        **{key: metrics[key] for key in ("log_loss", "rmse", "coverage_90") if key in metrics},
         "gigabytes": usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6),
     }
 

@@ -4,10 +4,13 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ldr.cli import main
+from ldr.likelihoods import LIKELIHOODS
 from ldr.nn import BayesianHead
+from tests.outcomes import simulate
 from tests.support import ROOT, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,6 +34,9 @@ def test_a_page(page):
     table(tasks=14).to_csv("all_rows.csv", index=False)
     names = {"task": "hospital", "label": "died", "x2": "age (years)"}
     table().rename(columns=names).assign(ward=3, notes="").to_csv("patients.csv", index=False)
+    for name in filter(lambda name: f"{name}.csv" in text, LIKELIHOODS):
+        rows, _ = simulate(name, np.random.default_rng(0), tasks=4, inputs=1)
+        rows.assign(w=2).to_csv(f"{name}.csv", index=False)
     scope = {}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":

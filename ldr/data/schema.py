@@ -74,6 +74,10 @@ class Schema:
 
     def with_layout(self, layout: Layout) -> "Schema":
         """The same encoding, for a table in that layout."""
+        if lost := sorted(self.layout.extra_columns.keys() - {"weight", *layout.extra_columns}):
+            raise LDRError(
+                f"The model was trained with data.{lost[0]}, and these rows need it too."
+            )
         return replace(self, layout=layout)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:

@@ -76,6 +76,8 @@ class Likelihood(ABC):
     """Whether the solvers start from `guess`, as the prior can be many Newton steps away."""
     binary: ClassVar[bool] = False
     """Whether it predicts the probability of one of two labels."""
+    ordered: ClassVar[bool] = True
+    """Whether its labels are more or less of something, and not only different."""
     scores_cdf: ClassVar[bool] = False
     """Whether its scores and calibration need `cdf` at each label."""
     logit_name: ClassVar[str] = "logits"

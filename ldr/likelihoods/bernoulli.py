@@ -36,7 +36,7 @@ class Bernoulli(WithScikitLearn):
     negative: str = "0"
     positive: str = "1"
 
-    name, binary, metric = "bernoulli", True, "auc"
+    name, binary, ordered, metric = "bernoulli", True, False, "auc"
     pseudo_labels = 0.0, 1.0
     saved_as = "binary", "BinaryLabel"
 

@@ -33,7 +33,7 @@ class Categorical(Levels):
     its class. `curvature` is the diagonal of the Hessian. `inference.softmax` couples the heads.
     """
 
-    name, solver_steps = "categorical", 4
+    name, ordered, solver_steps = "categorical", False, 4
 
     @property
     def outputs(self) -> int:

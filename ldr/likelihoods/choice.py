@@ -105,10 +105,12 @@ def _looks(numbers: np.ndarray, skewed: bool) -> str | None:
             f"class codes (likelihood=categorical){counts}"
         )
     if whole and (low == 0 or (low > 0 and skewed)):
-        amounts = ", or lognormal for amounts" * bool(low > 0)
-        return f"looks like counts. Use likelihood=negative_binomial or poisson{amounts}"
+        return (
+            "looks like counts. Use likelihood=negative_binomial or poisson, with any "
+            "data.exposure; or data.trials, if they are successes"
+        ) + "; or likelihood=lognormal for amounts or times, with any data.event" * bool(low > 0)
     if skewed and low > 0:
-        return "looks like a skewed amount. Use likelihood=lognormal"
+        return "looks like a skewed amount. Use likelihood=lognormal, with any data.event"
     if skewed:
         return "looks like a skewed amount. likelihood=lognormal suits those, if none is zero"
     return None

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -120,8 +121,13 @@ class LDRClassifier(ClassifierMixin, _Estimator):
     `FittedModel`.
     """
 
+    likelihood: str = setting(
+        "auto",
+        "`auto` is bernoulli for two classes, ordinal if they have an order, or else categorical",
+        choices=("auto", "bernoulli", "categorical", "ordinal"),
+    )
     levels: Sequence[Any] | None = setting(
-        None, "the classes from lowest to highest, which makes the likelihood ordinal"
+        None, "the classes from lowest to highest; by default those of an ordered Categorical"
     )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -129,28 +135,44 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, None)
         check_classification_targets(target)
-        self.classes_ = np.unique(target) if self.levels is None else np.asarray(self.levels)
-        if len(self.classes_) < 2:
+        if len(np.unique(target)) < 2:
             raise LDRError("y has only one class; there is nothing to learn.")
-        if not (known := pd.Index(self.classes_)).is_unique:
-            raise LDRError(f"levels names a class twice: {listing(self.classes_)}.")
-        codes = known.get_indexer(pd.Index(target))
-        if (unknown := np.flatnonzero(codes < 0)).size:
+        order, name = self._order(y, target), self.likelihood
+        self.classes_ = np.unique(target) if order is None else np.unique(order)
+        if name == "auto" and len(self.classes_) > 2:
+            name = "categorical" if order is None else "ordinal"
+        codes = partial(np.searchsorted, self.classes_)
+        levelled = name != "auto" and not likelihood_class(name).binary
+        levels = codes(self.classes_ if order is None else order) if levelled else None
+        if self.levels is not None and not levelled:
+            raise LDRError("levels is for three or more classes, ordinal or categorical.")
+        frame = frame.assign(**{_LABEL: codes(target)})
+        self._fit(frame, sample_weight, likelihood=name, levels=levels)
+        return self
+
+    def _order(self, y: ArrayLike, target: NDArray) -> NDArray | None:
+        """The classes from lowest to highest, if `levels` or an ordered Categorical says."""
+        kind, order = getattr(y, "dtype", None), self.levels
+        if order is None and isinstance(kind, pd.CategoricalDtype) and kind.ordered:
+            order = kind.categories.tolist() if len(kind.categories) > 2 else None
+        if order is None:
+            ordered = self.likelihood != "auto" and likelihood_class(self.likelihood).ordered
+            if ordered and target.dtype.kind not in "iuf":
+                raise LDRError("Words have no order. List them from lowest to highest in levels.")
+            return None
+        if (unknown := np.flatnonzero(~np.isin(target, order))).size:
             raise LDRError(
                 f"y[{unknown[0]}] is {listing(target[unknown[:1]])}, which levels lacks."
             )
-        reading: dict[str, Any] = {}
-        if len(known) > 2:
-            name = "categorical" if self.levels is None else "ordinal"
-            reading = {"likelihood": name, "levels": range(len(known))}
-        self._fit(frame.assign(**{_LABEL: codes}), sample_weight, **reading)
-        return self
+        return np.asarray(order)
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """[rows, classes], in the order of `classes_`."""
         frame, count = self._frame(X, reset=False), len(self.classes_)
         if not self.model_.schema.likelihood.binary:
-            return self.model_.predict(frame).filter(like="probability_").to_numpy(copy=True)
+            return self.model_.predict(frame)[[f"probability_{c}" for c in range(count)]].to_numpy(
+                copy=True
+            )
         if count == 2:
             positive = self.model_.predict(frame)["prediction"].to_numpy()
             return np.column_stack([1 - positive, positive])
@@ -191,7 +213,7 @@ class LDRRegressor(RegressorMixin, _Estimator):
         frame, name = self._frame(X, reset=True), self.likelihood
         target = self._target(frame, y, np.float64)
         check_choice("likelihood", name, [*AUTO, *LIKELIHOODS])
-        if name not in AUTO and likelihood_class(name)().metric in ("auc", "accuracy"):
+        if name not in AUTO and not likelihood_class(name).ordered:
             raise LDRError(f"For likelihood={name!r}, use LDRClassifier.")
         given = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
         places = {key: self._position(key, given) for key in ("trials", "exposure", "event")}

@@ -33,6 +33,7 @@ def answers(model, data):
 def test_it_predicts_adapts_is_saved_again_and_is_trained_further(kind):
     assert json.loads((SAVED / kind / "model/model.json").read_text())["format_version"] == 1
     ldr.load(SAVED / kind).save("again")
+    assert json.loads(Path("again/model/model.json").read_text())["format_version"] == 2
     expected = pd.read_csv(SAVED / kind / "predictions.csv", dtype={"task": str})
     for folder in (SAVED / kind, "again"):
         model = ldr.load(folder)

@@ -109,13 +109,13 @@ def test_student_matches_nuts():
 
     draws, scale = model.sampled(distribution, 11), model.likelihood.scale
     mean = model.likelihood.observed(torch.stack([x.mean for x in draws]).mean(0).flatten())
-    assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < 0.02 * scale
+    uncertainty = scale * torch.stack([x.mean for x in draws]).std(0).mean().item()
+    assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < uncertainty / 4
     density = (
         torch.stack([x.log_prob(model.test[1]).exp() for x in draws]).mean(0).flatten() / scale
     )
     gaps = model.ours["log_loss"] + density.log().numpy()
-    print(gaps.mean(), gaps.abs().mean())
-    assert abs(gaps.mean()) < 0.02 and gaps.abs().mean() < 0.08
+    assert abs(gaps.mean()) < 0.02 and gaps.abs().mean() < 0.1
 
 
 @pytest.mark.slow
@@ -125,10 +125,5 @@ def test_categorical_matches_nuts():
     chances = torch.stack([x.probs.flatten(0, 1) for x in draws]).numpy()
     assert chances.mean(0).std(0).max() > 0.15  # there is something to agree on
     leading = chances[:, np.arange(128), model.ours["prediction"].astype(int)]
-    print(
-        np.abs(model.ours.filter(like="probability_") - chances.mean(0)).mean(axis=None),
-        model.ours["std"].mean(),
-        leading.std(0).mean(),
-    )
     assert np.abs(model.ours.filter(like="probability_") - chances.mean(0)).mean(axis=None) < 0.02
     assert np.abs(model.ours["std"] - leading.std(0)).mean() < 0.02

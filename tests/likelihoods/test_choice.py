@@ -119,6 +119,11 @@ def test_later_tables_need_an_exposure_but_no_trials_or_weights(caplog):
     assert set(counts.adapt(rows).report["status"]) == {"unchanged"}
     assert set(counts.adapt(rows.assign(days=3)).report["status"]) == {"updated"}
 
+    with pytest.raises(LDRError, match=r"trained with data\.exposure"):
+        counts.schema.for_table(counts.schema.read(rows), exposure="")
+    with pytest.raises(LDRError, match=r"trained without data\.trials"):
+        counts.schema.for_table(counts.schema.read(rows), trials="n")
+
     shares = fit(rows, 5, {"trials": "n"}).fitted
     of_twenty, of_any = shares.predict(rows), shares.predict(rows.drop(columns="n"))
     assert of_twenty["prediction"].equals(of_any["prediction"])

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ldr
@@ -15,7 +17,7 @@ from ldr.evaluation.scores import evaluate
 from ldr.fitted import final_pass
 from ldr.likelihoods import LIKELIHOODS
 from tests.outcomes import CLASSES, LEVELS, SETTINGS, simulate
-from tests.support import fit
+from tests.support import fit, trainer
 
 NEW = [name for name in LIKELIHOODS if name not in ("bernoulli", "gaussian")]
 LINEAR = {"features": 0, "hidden": None, "hyperposterior": "point"}
@@ -137,3 +139,20 @@ def test_a_wide_table_answers_as_its_long_form_does(name):
     found = model.predict(wide, "b").rename(columns=lambda column: column.removesuffix("_b"))
     pd.testing.assert_frame_equal(found, expected.drop(columns="task"), atol=0.01, rtol=0.01)
     assert model.predict_tasks(wide)["b"].tolist() == pytest.approx(found["prediction"].tolist())
+
+
+@pytest.mark.parametrize("name", ["student", "ordinal", "categorical"])
+def test_a_checkpoint_resumes_and_its_predictor_answers_on_tensors(name):
+    frame, _ = small(name, tasks=4)
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)
+    whole = fit(
+        frame, 8, reading(name), {"callbacks": [saving], "enable_checkpointing": True}
+    ).fitted
+    module = ldr.LDRModule.load_from_checkpoint("step=4.ckpt")
+    data = ldr.TaskDataModule(frame, **reading(name))
+    trainer(8).fit(module, data, ckpt_path="step=4.ckpt")
+    answers = module.fitted.predict(frame)
+    assert answers.equals(whole.predict(frame))
+    found = whole.predictor(whole.schema.inputs(data.table), torch.tensor(frame["task"].to_numpy()))
+    np.testing.assert_allclose(found.std, answers["std"])
+    np.testing.assert_allclose(found.probabilities, answers.filter(like="probability_"))

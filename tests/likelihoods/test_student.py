@@ -67,7 +67,9 @@ def test_tasks_in_other_units_are_learned_and_spoil_no_others(problem, caplog):
     model = trained(frame)
     assert "'0', '1', '2', '3', '4', '5' vary about" in caplog.text
     by_task = on_test_rows(model, frame).groupby("task")
-    assert (by_task["error"].agg(rms) < by_task["label"].agg(rms) / 1.5).all()
+    errors = by_task["error"].agg(rms)
+    assert (errors < by_task["label"].agg(rms)).all()
+    np.testing.assert_allclose(errors, np.where(errors.index < 6, 200, 0.2), rtol=0.4)
 
     # A new task can bring such units too, and a corrected one gives them up.
     first = frame[frame["task"] == 0]

@@ -108,6 +108,20 @@ def test_an_unfinished_run_resumes_from_its_command_or_its_config(by_file, capsy
     assert_predicts(ldr.load("run"), "command", tolerance=0.02)
 
 
+def test_a_gaussian_run_that_auto_began_goes_on_as_one(capsys):
+    fitter, module = (
+        trainer(20),
+        ldr.LDRModule(**torch.load(SAVED / "soft.ckpt")["hyper_parameters"]),
+    )
+    fitter.fit(module, NUMERIC, ckpt_path=SAVED / "soft.ckpt", weights_only=True)
+    assert_predicts(module.fitted, "soft", NUMERIC, tolerance=0.02)
+
+    words = ["train", f"data.path={SAVED / 'numeric.csv'}", "trainer.max_steps=4", "out=run"]
+    assert main([*words, "likelihood=gaussian"]) == 0 and main([*words, "resume=true"]) == 0
+    assert "from step 4 of 4" in capsys.readouterr().out
+    assert ldr.load("run").schema.likelihood.name == "gaussian"
+
+
 def test_a_setting_that_a_run_did_not_record_had_its_default(capsys):
     shutil.copytree(SAVED / "run", "run")
     shutil.copy(SAVED / "binary.csv", ".")

@@ -2,6 +2,7 @@ import pickle
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -131,8 +132,13 @@ def test_classes_are_categorical_and_levels_make_them_ordinal():
     for levels, name in ((None, "categorical"), (LEVELS, "ordinal")):
         classifier = ldr.LDRClassifier("task", levels=levels, **SMALL).fit(x, y)
         assert classifier.model_.schema.likelihood.name == name
-        assert classifier.classes_.tolist() == (levels or sorted(LEVELS))
+        assert classifier.classes_.tolist() == sorted(LEVELS)
         shares = y.value_counts(normalize=True)[classifier.classes_]
         np.testing.assert_allclose(classifier.predict_proba(x).mean(0), shares, atol=0.03)
+    ordered = y.astype(pd.CategoricalDtype(LEVELS, ordered=True))
+    by_type = ldr.LDRClassifier("task", **SMALL).fit(x, ordered)
+    np.testing.assert_array_equal(by_type.predict_proba(x), classifier.predict_proba(x))
+    with pytest.raises(ldr.LDRError, match="Words have no order"):
+        ldr.LDRClassifier(likelihood="ordinal").fit(x, y)
     with pytest.raises(ldr.LDRError, match="'severe', which levels lacks"):
         classifier.set_params(levels=LEVELS[:3]).fit(x, y)

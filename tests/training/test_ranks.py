@@ -16,8 +16,10 @@ import ldr
 from ldr import launcher
 from ldr.cli import main
 from ldr.fitted.final_pass import solve
+from ldr.likelihoods import LIKELIHOODS
 from ldr.training import cluster, step
 from ldr.training.validation import held_out
+from tests.outcomes import SETTINGS, simulate
 from tests.processes import Child, signalled
 from tests.support import log_loss, table, trainer
 
@@ -131,3 +133,29 @@ def test_one_ranks_failure_ends_the_others_and_is_told_once(second, message):
     script = f"import os, time\nif os.environ['RANK'] == '0': time.sleep(600)\n{second}"
     with pytest.raises(ldr.LDRError, match=message):
         launcher.launch(partial(exec, script, {}), 2)
+
+
+def outcome(name):
+    frame, _ = simulate(name, np.random.default_rng(0), tasks=5, rows=8, test_rows=3, inputs=1)
+    settings = {"likelihood": name, "weight": "w", "batch_rows": 20, **SETTINGS.get(name, {})}
+    return ldr.TaskDataModule(frame.assign(w=1 + frame.index % 2), **settings)
+
+
+def under_every_likelihood():
+    place = launcher.topology()
+    for name in LIKELIHOODS:
+        module = ldr.LDRModule(hidden=3, features=2, draws=2, chains=1)
+        trainer(6, **cluster.trainer_settings(place, "cpu")).fit(module, outcome(name))
+        module.fitted.save(f"{name}-{place.rank}")
+
+
+def test_two_ranks_end_with_one_model_under_every_likelihood():
+    for child in [Child(under_every_likelihood, variables=torchrun(rank)) for rank in range(2)]:
+        status, printed = child.ended()
+        assert status == 0, printed
+    for name in LIKELIHOODS:
+        first, second = (Path(f"{name}-{rank}/model/model.json").read_text() for rank in range(2))
+        model = ldr.load(f"{name}-0")
+        alone = solve(model.network, model.weights, outcome(name).dataset.train).packed
+        assert first == second
+        torch.testing.assert_close(model.heads.chunks[0](), alone, atol=1e-3, rtol=1e-3)

@@ -115,6 +115,8 @@ class Layout(ABC):
         if wrong := [role for role in names if role not in ("split", *self.keys, *RULES)]:
             right = " and ".join(f"data.{role}" for role in self.keys)
             raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
+        for role in filter(names.get, RULES):
+            table.require(names[role], f"Check data.{role}.")
         if self.split and table.find(self.split) is None:  # new rows need not have a split
             names.setdefault("split", None)
         if self.weight and table.find(self.weight) is None:  # nor weights
@@ -178,9 +180,9 @@ class Layout(ABC):
         ids = table.text(self.task_column(table))
         return pd.Index(ids[ids != ""].unique(), dtype=str)
 
-    def row_numbers(self, table: Table, known: pd.Index) -> Indices:
-        """The place of each row's task among the `known`, or -1."""
-        places, ids = pd.factorize(self.task_ids(table))
+    def row_numbers(self, table: Table, row_ids: pd.Index, known: pd.Index) -> Indices:
+        """The place of each row's task among the `known`, or -1, given its `task_ids`."""
+        places, ids = pd.factorize(row_ids)
         numbers = known.get_indexer(ids)
         if table.frame[self.task_column(table)].dtype.kind == "f":
             # A float cannot say whether it was typed as 7 or as 7.0.
@@ -189,7 +191,7 @@ class Layout(ABC):
 
     def example_numbers(self, examples: Examples, known: pd.Index) -> Indices:
         """The same for each example."""
-        return self.row_numbers(examples.table, known)
+        return self.row_numbers(examples.table, examples.tasks, known)
 
     def examples(self, table: Table) -> Examples:
         """The table's labelled cells, apart from those that count for nothing."""

@@ -35,9 +35,9 @@ class Long(Layout):
     ) -> dict[str, Any]:
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
-        numbers = self.row_numbers(query.table, query.known)
-        by_task = query.likelihood.task_extras(pd.Index(self.task_ids(query.table)))
-        extras = {**query.extras, **by_task}
+        names = pd.Index(self.task_ids(query.table))
+        numbers = self.row_numbers(query.table, names, query.known)
+        extras = {**query.extras, **query.likelihood.task_extras(names)}
         values = predictor.each_row(query.inputs, numbers, summary, progress, extras)
         ids = query.table.frame[self.task_column(query.table)]
         return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
