@@ -12,7 +12,7 @@ from ldr.errors import check_seed, listing
 from ldr.evaluation import report
 from ldr.evaluation.comparison import Comparison, alone, compare
 from ldr.evaluation.intervals import Interval
-from ldr.evaluation.scores import evaluate
+from ldr.evaluation.scores import evaluate, in_units_of
 from ldr.files import write_text
 
 _BY_TASK, _REPORT = "tasks.csv", "report.html"
@@ -35,7 +35,7 @@ def run(config: Evaluate) -> None:
     every_row = config.data.split == ""
     model = inputs.model(config)
     table, reading = inputs.table(model, replace(config.data, split=config.data.split or None))
-    model = replace(model, schema=reading)
+    model = in_units_of(replace(model, schema=reading), table)
     with terminal.progress_bars() as bar:
         scores = evaluate(model, table, every_row, bar("Scoring"))
         terminal.scores(scores.overall)

@@ -37,7 +37,7 @@ class Saved(NamedTuple):
 
     @property
     def likelihood(self) -> str:
-        """The name of the run's."""
+        """The name of the likelihood that the run began with."""
         return yaml.safe_load(self.record["settings"])["likelihood"]
 
 

@@ -20,6 +20,7 @@ from ldr.settings import DataSettings, values
 log = logging.getLogger(__name__)
 
 _COPY_CORRELATION = 0.9999
+_HEAVY_WEIGHT = 10
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def prepare(
         features, left_out = fit_features(rows.table, layout, settings)
         schema = Schema(layout, features, likelihood, table.decimal)
     else:
-        schema, reason = schema.including(rows, ids.difference(list(seen))), None
+        schema, reason = schema.including(rows, ids), None
 
     def encoded(part: Examples) -> Tasks:
         places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each
@@ -82,6 +83,11 @@ def prepare(
     train, holdout = encoded(rows), examples.where(apart)
     if len(holdout):
         encoded(holdout)
+    if "weight" in train.extras and (usual := train.extras["weight"].mean()) > _HEAVY_WEIGHT:
+        log.warning(
+            f"The weights average {usual:,.0f}, and each row counts as that many equal rows. If "
+            "they are only relative, divide them by their mean, or the model will overfit."
+        )
     if not (layout.exclusive or layout.shares_rows):
         _warn_of_leaks(schema, train)
     scored = {name: encoded(part) for name, part in splits.items() if part is not rows}

@@ -12,8 +12,11 @@ _EVENTS = dict.fromkeys(("0", "false", "no", "n"), 0.0) | dict.fromkeys(
 )
 
 
-def read_extra(table: Table, role: str, name: str, if_empty: float | None = None) -> Tensor:
-    """The column that plays this role. A bad cell is refused by its row."""
+def read_extra(table: Table, role: str, name: str, if_none: float | None = None) -> Tensor:
+    """The column that plays this role. A bad cell is refused by its row.
+
+    Given `if_none`, that stands in for an empty cell or a zero.
+    """
     column, rule = table.require(name, f"Name the column with data.{role}."), RULES[role]
     if role == "event":
         codes, words = table.factorised(column)
@@ -21,7 +24,7 @@ def read_extra(table: Table, role: str, name: str, if_empty: float | None = None
     else:
         values = table.finite_numbers(column, f"is not {rule.wording}.")
     extra = torch.tensor(values)
-    excused = extra.isnan() & (if_empty is not None)
+    excused = (extra.isnan() | (extra == 0)) & (if_none is not None)
     if (bad := ~(rule.allows(extra) | excused)).any():
         table.refuse(column, bad.numpy(), f"is not {rule.wording}.")
-    return extra if if_empty is None else extra.masked_fill(excused, if_empty)
+    return extra if if_none is None else extra.masked_fill(excused, if_none)

@@ -1,6 +1,7 @@
 """Scores over all rows and for each task."""
 
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ldr.data.layouts.base import summary
 from ldr.data.layouts.classes import class_odds
 from ldr.data.table import Table
 from ldr.errors import LDRError
+from ldr.fitted.format import Model
 from ldr.fitted.state import ModelState
 from ldr.likelihoods.predictive import Predictive
 from ldr.progress import Progress
@@ -29,6 +31,16 @@ class Scores(NamedTuple):
     """Each example's `task`, `row`, `label`, `prediction` and `log_loss`, with levels by their
     numbers. For classes, the label is whether the most probable class is right, and the prediction
     is its probability."""
+
+
+def in_units_of(model: Model, table: Table) -> Model:
+    """The model, where tasks that it lacks have any units of their own from the training rows."""
+    examples = model.schema.layout.examples(table)
+    examples = examples.where(examples.for_training)
+    new = examples.where(model.example_numbers(examples) < 0) if len(examples) else examples
+    if not len(new):
+        return model
+    return replace(model, schema=model.schema.including(new, distinct(new.tasks)))
 
 
 def evaluate(

@@ -69,6 +69,10 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     # A file that has grown at its end is easily submitted whole.
     begins_alike = (tasks.first(seen_rows).digests() == seen_digests) & (seen_rows >= _TELLING_ROWS)
     grown = begins_alike & ~repeated & (mode == "update")
+    if grown.any():  # and so refitted, in the units of all their rows
+        reading = reading.including(examples, ids[grown])
+        tasks = reading.tasks(examples, places.astype(np.int64), len(ids), warn=False)
+        digests = tasks.digests()
     cases = {"new": new, "replaced": grown | (mode == "replace"), "unchanged": repeated}
     status = np.select(list(cases.values()), list(cases), default="updated")
     return Submission(ids, tasks, digests, numbers, status, grown, repeated, reading.likelihood)

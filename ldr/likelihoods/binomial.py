@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ldr.errors import LDRError
+from ldr.likelihoods import metrics
 from ldr.likelihoods.base import Likelihood, Targets, Weights
 from ldr.likelihoods.bernoulli import log_odds
 from ldr.likelihoods.discrete import below_logit_beta, count_quantiles
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from ldr.likelihoods.labels import Labels
 
-_LEAST_COVERAGE, _FALSE_ALARMS = 0.8, 0.001
+_LEAST_COVERAGE = 0.8
 
 
 class Trials(Likelihood):
@@ -102,7 +102,8 @@ class Binomial(Trials):
         self, labels: Tensor, mask: Tensor, weights: Weights, extras: Extras = NO_EXTRAS
     ) -> tuple[Targets, Tensor]:
         mask, successes = mask.double(), labels.double()  # the condition number grows with trials
-        failures = extras.get("trials", self.trials) - successes
+        # Labels keep seven digits, so a vast one may have been rounded past its trials.
+        failures = (extras.get("trials", self.trials) - successes).clamp(min=0)
         orders = (successes + failures + 1).lgamma() - (successes + 1).lgamma()
         constant = mask * (orders - (failures + 1).lgamma())
         return Targets(labels, mask, (torch.zeros_like(mask), failures)), constant
@@ -142,11 +143,10 @@ class Binomial(Trials):
         return torch.binomial(torch.full_like(z, self.trials), z.sigmoid(), generator)
 
     def misfit(self, rows: pd.DataFrame) -> str | None:
-        covered = rows["label"].between(rows["lower"], rows["upper"])
-        if special.bdtr(covered.sum(), len(rows), _LEAST_COVERAGE) > _FALSE_ALARMS:
+        if not (few := metrics.undercovered(rows, _LEAST_COVERAGE)):
             return None
         return (
-            f"The 90% intervals hold only {covered.mean():.0%} of {len(rows):,} shares, which vary "
+            f"{few} shares, which vary "
             "more than independent trials would. For intervals that hold, model the successes as "
             "likelihood=negative_binomial with the trials as data.exposure."
         )

@@ -36,7 +36,7 @@ def choose(setting: str, labels: Labels) -> Choice:
     likelihood = kind.fit(labels)
     if reason:
         log.info(f"{labels.location}: likelihood={name}, as {reason}.")
-    if reason and name == AUTO[setting] and (doubt := _doubt(likelihood.numbers(labels), labels)):
+    if reason and (doubt := _doubt(likelihood, labels, plain=name == AUTO[setting])):
         log.warning(doubt)
     return Choice(likelihood, reason)
 
@@ -79,29 +79,47 @@ def _implied(labels: Labels, for_numbers: str) -> tuple[str, str]:
     return "categorical", "the labels are words"
 
 
-def _doubt(numbers: np.ndarray, labels: Labels) -> str | None:
-    """What these numbers look like, if not a measurement with symmetric noise."""
-    if len(numbers) < _FEWEST_ROWS:
+def _doubt(likelihood: Likelihood, labels: Labels, plain: bool) -> str | None:
+    """What is suspect about the choice. Labels are `plain` if taken for measurements."""
+    if len(labels.table) < _FEWEST_ROWS or not (plain or likelihood.outputs > 1):
         return None
-    # A wide table's columns have their own units, so their pooled shape says nothing.
-    skewed = not labels.wide and _is_skewed(numbers)
+    numbers, table = likelihood.numbers(labels), labels.table
+    if (stray := _stray(numbers)).any():
+        advice = (
+            "If it is a mistake, correct it or empty the cell, and they get likelihood=bernoulli. "
+            "If not, name the likelihood, such as poisson or categorical."
+        )
+        return table.about(labels.column, stray, f"is rare among two-valued labels. {advice}")
+    if not plain:
+        return None
+    # Tasks with their own units say nothing of the shape of the rest.
+    scales = np.asarray(likelihood.task_extras(labels.tasks).get("scale", likelihood.logit_scale))
+    usual = numbers[np.broadcast_to(scales == likelihood.logit_scale, numbers.shape)]
+    skewed = not labels.wide and len(usual) >= _FEWEST_ROWS and _is_skewed(usual)
     if not skewed and (wild := _wild(numbers, labels)).any():
         advice = (
             "Correct it if it is a mistake, or empty the cell if it stands for a missing label."
         )
-        if len(np.unique(numbers[~wild])) == 2:
-            advice += " The others have two values, and would then get likelihood=bernoulli."
-        return labels.table.about(labels.column, wild, f"is far from the other labels. {advice}")
+        return table.about(labels.column, wild, f"is far from the other labels. {advice}")
     looks = _looks(numbers, skewed)
     return looks and f"{labels.location} is modelled as plain numbers, but {looks}."
 
 
+def _stray(numbers: np.ndarray) -> np.ndarray:
+    """Marks the few labels, if any, that keep the rest from having just two values."""
+    values, counts = np.unique(numbers, return_counts=True)
+    # Between values that are equally rare, the one nearer to the rest belongs.
+    usual = values[np.lexsort((np.abs(values - np.median(numbers)), -counts))[:2]]
+    stray = ~np.isin(numbers, usual)
+    return stray & (stray.sum() <= max(_WILD_SHARE * len(numbers), 1))
+
+
 def _looks(numbers: np.ndarray, skewed: bool) -> str | None:
     whole, low, high = not (numbers % 1).any(), numbers.min(), numbers.max()
-    if whole and high - low < _MOST_RATINGS:
-        counts = ", or counts (likelihood=poisson or negative_binomial)" * bool(low >= 0)
+    if (count := len(np.unique(numbers))) <= _MOST_RATINGS:
+        counts = ", or counts (likelihood=poisson or negative_binomial)" * bool(whole and low >= 0)
         return (
-            f"its values, {low:g} to {high:g}, look like ratings (use likelihood=ordinal), "
+            f"its {count} values, {low:g} to {high:g}, look like ratings (use likelihood=ordinal), "
             f"class codes (likelihood=categorical){counts}"
         )
     if whole and (low == 0 or (low > 0 and skewed)):

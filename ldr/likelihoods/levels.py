@@ -58,7 +58,11 @@ class Levels(Likelihood):
     def fit(cls, labels: Labels) -> Self:
         labels.require_variety()
         levels = tuple(labels.order or cls._found(labels))
-        if len(set(map(labels.table.spelling, levels))) < len(levels):
+        spellings = [labels.table.spelling(level) for level in levels]
+        if "" in spellings:
+            empty = listing([levels[spellings.index("")]])
+            raise LDRError(f"The level {empty} means a missing label. Rename it in the table.")
+        if len(set(spellings)) < len(levels):
             raise LDRError(f"data.levels names a level twice: {listing(levels, 20)}.")
         numbers, weight = cls(levels).numbers(labels), labels.extras.get("weight")
         counts = np.bincount(numbers.astype(int), weight, len(levels)) + 0.5
@@ -74,7 +78,10 @@ class Levels(Likelihood):
         return spelt.tolist()
 
     def numbers(self, labels: Labels) -> np.ndarray:
-        problem = f"is not one of the levels {listing(self.levels, 20)}. data.levels sets those."
+        problem = (
+            f"is not one of the levels {listing(self.levels, 20)}. To allow it, train with "
+            f"likelihood={self.name} and list them all in data.levels."
+        )
         return labels.places([labels.table.spelling(level) for level in self.levels], problem)
 
     @property

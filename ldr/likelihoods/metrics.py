@@ -6,11 +6,13 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_PARTNERS, _PAIRS = 2048, 1 << 22
+_FALSE_ALARMS = 0.001
 
 
 class Scores(NamedTuple):
@@ -68,6 +70,14 @@ def of_times(rows: pd.DataFrame) -> Scores:
         "censored": float(1 - event.mean()),
     }
     return Scores(overall, by_task)
+
+
+def undercovered(rows: pd.DataFrame, least: float) -> str | None:
+    """A phrase, if the intervals hold less than this share of the labels by more than chance."""
+    covered = _inside(rows)
+    if special.bdtr(round(covered * len(rows)), len(rows), least) > _FALSE_ALARMS:
+        return None
+    return f"The 90% intervals hold only {covered:.0%} of {len(rows):,}"
 
 
 def events(rows: pd.DataFrame) -> np.ndarray:

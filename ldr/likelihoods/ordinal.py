@@ -13,7 +13,7 @@ from scipy import special
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from ldr.errors import LDRError, listing
+from ldr.errors import listing
 from ldr.likelihoods import metrics
 from ldr.likelihoods.base import Positive, Targets, Weights
 from ldr.likelihoods.extras import NO_EXTRAS, Extras
@@ -56,11 +56,12 @@ class Ordinal(Levels):
     @classmethod
     def _found(cls, labels: Labels) -> Sequence[str]:
         if labels.words.any():
-            raise LDRError(
-                f"{labels.location}: likelihood=ordinal cannot tell the order of "
+            problem = (
+                "is not a number, so likelihood=ordinal cannot tell the order of "
                 f"{listing(super()._found(labels))}. List them from lowest to highest, as in "
                 "data.levels=[low,medium,high]."
             )
+            labels.table.refuse(labels.column, labels.words, problem)
         return super()._found(labels)
 
     def describe(self, labels: np.ndarray) -> str:

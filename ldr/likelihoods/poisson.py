@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
+from ldr.likelihoods import metrics
 from ldr.likelihoods.base import Likelihood, Targets, Weights
 from ldr.likelihoods.discrete import LARGEST_LOGIT, below_log_gamma, count_quantiles
 from ldr.likelihoods.extras import NO_EXTRAS, Extras, is_count
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ldr.likelihoods.labels import Labels
 
 _FEWEST_EVENTS = 10
-_LEAST_COVERAGE, _FALSE_ALARMS = 0.85, 0.001
+_LEAST_COVERAGE = 0.85
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,10 @@ class Poisson(Likelihood):
         return f"the counts must add up to about {_FEWEST_EVENTS}, and the run's are fewer"
 
     def misfit(self, rows: pd.DataFrame) -> str | None:
-        covered = rows["label"].between(rows["lower"], rows["upper"])
-        if special.bdtr(covered.sum(), len(rows), _LEAST_COVERAGE) > _FALSE_ALARMS:
+        if not (few := metrics.undercovered(rows, _LEAST_COVERAGE)):
             return None
         return (
-            f"The 90% intervals hold only {covered.mean():.0%} of {len(rows):,} counts, which vary "
+            f"{few} counts, which vary "
             "more than a Poisson's. The model fits that variation, so its predictions can be far "
             "off. Use likelihood=negative_binomial."
         )

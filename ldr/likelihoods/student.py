@@ -102,8 +102,15 @@ class Student(Gaussian):
                 f"{np.median(scales[chosen]) / self.scale:,.0f} times as much as other tasks', "
                 "so each of these gets units of its own. Check that this is no mistake."
             )
+        own = {task: kept for task, kept in self.own.items() if labels.wide or task not in anew}
+        few = varying < _TELLING_ROWS
+        chosen = chosen[~(few[chosen] & ids[chosen].isin(own))]  # whose earlier units are better
+        if few[chosen].any():
+            log.warning(
+                f"{labels.table.source}: the units of {listing(ids[chosen[few[chosen]]])} rest on "
+                "very few labels. Once there are more, adapt to all of them with mode=replace."
+            )
         by_task = np.split(numbers[np.argsort(owners)], rows.cumsum()) if len(chosen) else []
-        own = {task: kept for task, kept in self.own.items() if task not in anew}
         for i in chosen.tolist():
             scale = scales[i] or abs(centres[i]) or self.scale
             own[ids[i]] = Units(float(centres[i]), float(scale), units.step(by_task[i]))

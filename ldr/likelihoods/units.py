@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NORMAL_MAD = 0.6745  # the median distance of a standard normal from zero
+_FAR = 5.0  # standard deviations, as the median distance estimates them
 
 
 class Units(NamedTuple):
@@ -50,9 +51,11 @@ class Spreads(NamedTuple):
 
 
 def spread(deviations: np.ndarray) -> float:
-    """Their median size, as a standard deviation. Zeros do not count, as most labels may tie."""
+    """Their root mean square, without the far ones. Zeros do not count, as most labels may tie."""
     sizes = np.abs(deviations[deviations != 0])
-    return float(np.median(sizes)) / _NORMAL_MAD if len(sizes) else 0.0
+    if not len(sizes):
+        return 0.0
+    return float(np.sqrt(np.square(sizes[sizes <= _FAR * np.median(sizes) / _NORMAL_MAD]).mean()))
 
 
 def step(numbers: np.ndarray) -> float:

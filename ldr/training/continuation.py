@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -32,6 +33,7 @@ def schema(earlier: ModelState, table: Table, settings: DataSettings) -> Schema:
     """The earlier encoding. Columns keep their earlier names unless the settings give others."""
     names, usual = asdict(layout_of(**values(settings, Layout))), asdict(layout_of())
     given = {role: name for role, name in names.items() if name != usual[role]}
+    given |= {"weight": ""} if settings.weight == "" else {}  # which turns the weights off
     layout = earlier.schema.layout.renamed(table, **given)
     _check_encoding(earlier.schema, table, settings)
     earlier.schema.warn_of_lost_weights(layout, table)
@@ -45,6 +47,10 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         names = table.matching(getattr(settings, setting), f"Check data.{setting}.")
         return set(map(name_key, names))
 
+    def spelt(names: Sequence[str]) -> list[str]:
+        return [table.spelling(name) for name in names]
+
+    levels = getattr(schema.likelihood, "levels", ())
     used = {name_key(feature.name) for feature in schema.features}
     numeric = {name_key(f.name) for f in schema.features if isinstance(f, Numeric)}
     positive = settings.positive and name_key(settings.positive)
@@ -54,7 +60,7 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         "data.categorical": numeric & named("categorical"),
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
         "data.positive": positive and positive != getattr(schema.likelihood, "positive", None),
-        "data.levels": settings.levels not in (None, [*getattr(schema.likelihood, "levels", ())]),
+        "data.levels": settings.levels is not None and spelt(settings.levels) != spelt(levels),
     }
     if differing := [setting for setting, differs in conflicts.items() if differs]:
         raise LDRError(

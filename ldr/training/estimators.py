@@ -135,6 +135,7 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         frame = self._frame(X, reset=True)
         target = self._target(frame, y, None)
         check_classification_targets(target)
+        check(self)
         if len(np.unique(target)) < 2:
             raise LDRError("y has only one class; there is nothing to learn.")
         order, name = self._order(y, target), self.likelihood
@@ -160,6 +161,8 @@ class LDRClassifier(ClassifierMixin, _Estimator):
             if ordered and target.dtype.kind not in "iuf":
                 raise LDRError("Words have no order. List them from lowest to highest in levels.")
             return None
+        if len(set(order)) < len(order):
+            raise LDRError(f"levels names a class twice: {listing(order)}.")
         if (unknown := np.flatnonzero(~np.isin(target, order))).size:
             raise LDRError(
                 f"y[{unknown[0]}] is {listing(target[unknown[:1]])}, which levels lacks."
@@ -229,6 +232,13 @@ class LDRRegressor(RegressorMixin, _Estimator):
         answers = self.model_.predict(frame)
         mean, std = (answers[name].to_numpy(copy=True) for name in ("prediction", "std"))
         return (mean, std) if return_std else mean
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R squared. Successes count as their share of the trials, which is what is predicted."""
+        frame = self._frame(X, reset=False)
+        if trials := self.model_.schema.layout.trials:
+            y = np.asarray(y) / frame[trials].clip(lower=1).to_numpy()
+        return super().score(X, y, sample_weight)
 
 
 for _estimator in (LDRClassifier, LDRRegressor):

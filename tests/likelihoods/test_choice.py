@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ldr import LDRError
+from ldr import LDRError, TaskDataModule
 from ldr.cli import main
 from tests.support import fit, prepared, table
 
@@ -51,12 +51,15 @@ def test_auto_chooses_without_a_warning(labels, settings, name, caplog):
         (1 + np.digitize(Z, [-1, 0, 1, 2]), ["1 to 5", "ratings", "likelihood=ordinal"]),
         (with_cell((Z > 0).astype(int), -99), ["row 7: '-99'", "bernoulli"]),
         (with_cell((Z > 2.5).astype(int), -99), ["row 7: '-99'"]),
+        (with_cell((Z > 0).astype(int), 9), ["row 7: '9'", "bernoulli"]),
+        (10 * np.digitize(Z, [-1, 1]), ["3 values", "class codes"]),
+        (np.where(ROWS["task"] < "t11", 1000, 1) * (50 + Z), ["units of its own"]),
         (with_cell(Z, 9999), ["row 7: '9999.0' is far"]),
         (with_cell(50 + Z, 9999), ["row 7: '9999.0' is far"]),
     ],
 )
 def test_auto_says_what_numbers_look_like(labels, words, caplog):
-    prepared(ROWS.assign(label=labels), likelihood="student")
+    prepared(ROWS.assign(label=labels), likelihood="gaussian")
     assert not caplog.text
     prepared(ROWS.assign(label=labels))
     (message,) = caplog.messages
@@ -81,6 +84,12 @@ def test_auto_says_what_numbers_look_like(labels, words, caplog):
         ({"label": with_cell(WORDS, "?!")}, {"levels": ["low", "mid", "high"]}, "row 7: '\\?!'"),
         ({"label": WORDS}, {"likelihood": "ordinal"}, "cannot tell the order.*data.levels"),
         ({"label": WORDS}, {"levels": ["low", "LOW", "mid"]}, "names a level twice"),
+        ({"label": WORDS}, {"levels": ["low", "mid", "high", "NA"]}, "'NA' means a missing"),
+        (
+            {"label": WORDS},
+            {"likelihood": "categorical", "levels": ["low", "mid", "x"]},
+            "with likelihood=categorical and",
+        ),
         ({}, {"likelihood": "categorical"}, "at least 3 levels"),
         ({}, {"likelihood": "binomial"}, "data.trials"),
         ({}, {"likelihood": "student", "exposure": "days"}, "poisson or negative_binomial"),
@@ -128,8 +137,22 @@ def test_later_tables_need_an_exposure_but_no_trials_or_weights(caplog):
     of_twenty, of_any = shares.predict(rows), shares.predict(rows.drop(columns="n"))
     assert of_twenty["prediction"].equals(of_any["prediction"])
     assert (of_twenty["std"] > of_any["std"]).all()
-    mixed = shares.predict(rows.assign(n=with_cell(ROWS["n"], None)))
-    pd.testing.assert_frame_equal(mixed, pd.concat([of_twenty[:6], of_any[6:7], of_twenty[7:]]))
+    assert "no column 'n', so the intervals are for the probability" in caplog.text
+    for none in (None, 0):
+        mixed = shares.predict(rows.assign(n=with_cell(ROWS["n"], none)))
+        pd.testing.assert_frame_equal(mixed, pd.concat([of_twenty[:6], of_any[6:7], of_twenty[7:]]))
+    assert not TaskDataModule(rows, init=counts, weight="").dataset.train.extras.keys() & {"weight"}
+
+
+def test_a_typo_among_two_words_and_heavy_weights_draw_warnings(caplog):
+    prepared(ROWS.assign(label=with_cell(np.where(Z > 0, "yes", "no"), "yse"), w=5000), weight="w")
+    typo, weights = caplog.messages
+    assert "row 7: 'yse'" in typo and "average 5,000" in weights
+
+
+def test_successes_past_seven_digits_still_train():
+    rows = ROWS.assign(label=with_cell(COUNTS, 20_000_003), n=with_cell(ROWS["n"], 20_000_003))
+    assert fit(rows, 5, {"trials": "n"}).fitted.predict(rows)["prediction"][6] > 0.99
 
 
 def test_levels_keep_their_spelling_and_numbers_stay_numbers():

@@ -1,5 +1,7 @@
 """Unequal noise, wild labels and odd units, on 30 tasks of 30 rows with a linear truth."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from scipy import special, stats
 
 import ldr
 from ldr.data.io.reader import read_table
-from ldr.evaluation.scores import evaluate
+from ldr.evaluation.scores import evaluate, in_units_of
 from ldr.likelihoods.mixture import NormalMixture
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn import Student
@@ -102,6 +104,27 @@ def test_each_column_of_a_wide_table_has_its_own_units(problem, rng):
     std = model.predict(frame).filter(like="std").mean()
     np.testing.assert_allclose(std, 0.3 * np.array([80, 0.05, 1e4]), rtol=0.15)
     assert rms(model.predict_tasks(frame)["b"] - 0.05 * frame["x1"]) < 0.005
+
+
+def test_units_that_rest_on_few_labels_draw_a_warning_and_are_taken_anew(problem, caplog):
+    frame, _, noise, _ = problem
+    frame = frame.drop(columns="task").assign(a=frame["x0"] + 0.3 * noise, b=frame["x0"] - noise)[
+        :390
+    ]
+    model, later = (
+        fit(frame, 60, {"labels": ["a", "b"]}).fitted,
+        frame.assign(c=50 + 10 * frame["a"]),
+    )
+    early = model.adapt(later[:2].assign(c=[50, 50.1]), labels=["c"])
+    assert "the units of 'c' rest on very few labels" in caplog.text
+    expected = model.adapt(later, labels=["c"]).schema.likelihood.own["c"]
+    for again in (
+        early.adapt(later, "replace").schema,
+        model.adapt(later[:8], labels=["c"]).adapt(later).schema,  # a file that has grown
+        ldr.TaskDataModule(later, init=early).dataset.schema,
+        in_units_of(replace(model, schema=early.schema), read_table(later)).schema,
+    ):
+        assert again.likelihood.own["c"] == expected
 
 
 def test_tied_labels_do_not_drive_the_noise_to_zero(problem):

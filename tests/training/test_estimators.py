@@ -8,6 +8,7 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -124,6 +125,13 @@ def test_columns_of_x_can_be_exposures_and_events(rng):
         assert regressor.model_.schema.likelihood.name == name
         ratio = regressor.predict(x.assign(**{role: 2 * x[role]})) / regressor.predict(x)
         np.testing.assert_allclose(ratio, 2 if role == "exposure" else 1)
+
+
+def test_successes_are_scored_as_shares():
+    frame, _ = simulate("binomial", np.random.default_rng(0), tasks=8, inputs=1)
+    x, y = frame[["task", "x0", "trials"]], frame["label"]
+    regressor = ldr.LDRRegressor("task", trials="trials", **SMALL).fit(x, y)
+    assert regressor.score(x, y) == r2_score(y / x["trials"], regressor.predict(x)) > 0.1
 
 
 def test_classes_are_categorical_and_levels_make_them_ordinal():

@@ -1,5 +1,6 @@
 """What every layout provides."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from ldr.nn.predictor import Predictor, Statistic
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices, Tasks
 from ldr.settings import DataSettings
+
+log = logging.getLogger(__name__)
 
 
 def summary(predictive: Predictive, _: Tensor) -> list[Tensor]:
@@ -137,7 +140,12 @@ class Layout(ABC):
         if self.exposure:
             return {"exposure": read_extra(table, "exposure", self.exposure)}
         if self.trials and table.find(self.trials):
-            return {"trials": read_extra(table, "trials", self.trials, if_empty=math.inf)}
+            return {"trials": read_extra(table, "trials", self.trials, if_none=math.inf)}
+        if self.trials:
+            log.warning(
+                f"{table.source} has no column {self.trials!r}, so the intervals are for the "
+                "probability, and not for a share of trials."
+            )
         return {}
 
     def with_tasks(self, ids: Any) -> Self:
