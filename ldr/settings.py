@@ -61,7 +61,7 @@ class PosteriorSettings:
     """The solver of the heads."""
 
     solver_steps: int | None = setting(
-        None, "steps on the heads in each step; by default 3, or 4 for classes", least=1, saved=True
+        None, "steps on the heads in each step; by default 2 to 4", least=1, saved=True
     )
 
 

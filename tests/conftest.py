@@ -38,7 +38,7 @@ gc.set_threshold(50_000)  # each full collection walks all that torch and Lightn
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
     names = "portability packaging hard_cases docs faults commands report_and_plan ranks module"
-    names += " triton cpu_solver teacher nuts"
+    names += " triton cpu_solver teacher nuts end_to_end contract"
     slow = {f"test_{name}.py" for name in names.split()}
     items.sort(key=lambda item: item.path.name not in slow)
 

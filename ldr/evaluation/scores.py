@@ -91,9 +91,8 @@ def score(
         by_task["accuracy"] = rows["label"].groupby(rows["task"]).mean()
     else:
         if "weight" in rows:
-            overall["weighted_log_loss"] = float(
-                np.average(rows["log_loss"], weights=rows["weight"])
-            )
+            weighted = np.average(rows["log_loss"], weights=rows["weight"])
+            overall["weighted_log_loss"] = float(weighted)
         added, columns = model.schema.likelihood.scores(rows)
         by_task = by_task.assign(**columns)
         if misfit := model.schema.likelihood.misfit(rows):

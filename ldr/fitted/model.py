@@ -60,10 +60,8 @@ class FittedModel(ModelState):
 
         For classes these are the probabilities that a row is of each, given that it is of one.
         """
-        layout, query = (
-            self.schema.layout,
-            self.schema.query(self.schema.read(frame), self.tasks.index),
-        )
+        layout = self.schema.layout
+        query = self.schema.query(self.schema.read(frame), self.tasks.index)
         ids, _ = layout.chosen(self.tasks.index, tasks)
         values = layout.predict_tasks(self.predictor, query, ids)
         return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)

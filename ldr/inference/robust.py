@@ -70,10 +70,8 @@ def expected_log_joint(targets: Targets, logits: Logits, noise: Tensor) -> Tenso
     """
     centre, spread, freedom, rounding = Noise(*targets.extras)
     centre, spread = centre[..., :1], spread[..., :1]
-    mean, variance = (
-        (centre + spread * noise[..., :1]).detach(),
-        spread.detach().square() * noise[..., 1:],
-    )
+    mean = (centre + spread * noise[..., :1]).detach()
+    variance = spread.detach().square() * noise[..., 1:]
     squares = (targets.value - logits.mean).square() + logits.variance + rounding
     misfit = (freedom + 1) * torch.log1p((mean + variance / 2).exp() * squares / freedom)
     ratio = variance / spread.square()
@@ -93,6 +91,7 @@ def _reweigh(targets: Targets, level: Tensor, squares: Tensor, variance: Tensor)
     def total(by_row: Tensor) -> Tensor:
         return (targets.weight * by_row).sum(-1, keepdim=True)
 
+    rows = targets.weight.sum(-1, keepdim=True)
     for step in range(NOISE_STEPS + 1):
         precision = (centre + level).exp()
         share = (freedom + 1) / (freedom + leverage + precision * squares)  # E lambda
@@ -101,12 +100,9 @@ def _reweigh(targets: Targets, level: Tensor, squares: Tensor, variance: Tensor)
         half_variance = 1 / (stiffness + explained + left)
         if step == NOISE_STEPS:
             break
-        slope = (
-            total(torch.ones_like(share)) - explained - left - stiffness * (level - half_variance)
-        )
-        bend = total(misfit * (1 - misfit / (freedom + 1))) * (
-            1 + stiffness * half_variance.square()
-        )
+        slope = rows - explained - left - stiffness * (level - half_variance)
+        bend = total(misfit * (1 - misfit / (freedom + 1)))
+        bend = bend * (1 + stiffness * half_variance.square())
         # Newton's step, bent so that it is exact for Gaussian noise however far it has to go.
         change = (1 + slope / (left + stiffness)).clamp(min=0.01).log()
         change = change * ((left + stiffness) / (bend + stiffness)).clamp(max=2)

@@ -146,7 +146,7 @@ class Binomial(Trials):
         if not (few := metrics.undercovered(rows, _LEAST_COVERAGE)):
             return None
         return (
-            f"{few} shares, which vary "
-            "more than independent trials would. For intervals that hold, model the successes as "
-            "likelihood=negative_binomial with the trials as data.exposure."
+            f"{few} shares, which vary more than independent trials would. For intervals that "
+            "hold, model the successes as likelihood=negative_binomial with the trials as "
+            "data.exposure."
         )

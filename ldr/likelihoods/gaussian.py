@@ -132,9 +132,8 @@ class Gaussian(WithScikitLearn):
     ) -> np.ndarray:
         noise = max(rmse, NOISE.floor)
         squares = ((labels - means) / noise) ** 2
-        return squares / 2 + np.log(
-            math.sqrt(2 * math.pi) * np.asarray(self._scale(extras)) * noise
-        )
+        scale = np.asarray(self._scale(extras))
+        return squares / 2 + np.log(math.sqrt(2 * math.pi) * scale * noise)
 
     def _scale(self, extras: Extras) -> Tensor | float:
         """A task with units of its own has them among its rows' extras."""

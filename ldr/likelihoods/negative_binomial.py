@@ -27,6 +27,7 @@ class NegativeBinomial(Trials, Poisson):
     """
 
     name = "negative_binomial"
+    solver_steps = 2  # after the guess, which is nearly as good as a step
 
     @property
     def parameters(self) -> dict[str, Positive]:

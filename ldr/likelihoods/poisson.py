@@ -125,9 +125,8 @@ class Poisson(Likelihood):
         if not (few := metrics.undercovered(rows, _LEAST_COVERAGE)):
             return None
         return (
-            f"{few} counts, which vary "
-            "more than a Poisson's. The model fits that variation, so its predictions can be far "
-            "off. Use likelihood=negative_binomial."
+            f"{few} counts, which vary more than a Poisson's. The model fits that variation, so "
+            "its predictions can be far off. Use likelihood=negative_binomial."
         )
 
     def _log_exposure(self, rows: Tensor, extras: Extras) -> Tensor:

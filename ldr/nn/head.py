@@ -55,7 +55,7 @@ class Posterior(NamedTuple):
     evidence: Tensor
     """[tasks]: the log evidence, or the ELBO, of each task's labels."""
     noise: Tensor
-    """[tasks, 2]: under `student`, the mean and variance of each task's log noise level, in units
+    """[tasks, 2]: under `student`, the mean and variance of each task's log precision, in units
     in which its prior is N(0, 1). Otherwise [tasks, 0]."""
 
     @property
@@ -164,9 +164,8 @@ class BayesianHead(nn.Module):
             heads, noise = self.inference.apart(heads)
             # theta = mu + L u, and u has the precision factor factor'.
             root = torch.linalg.solve_triangular(heads.factor[0], factor.mT, upper=False).mT
-            posterior.mean[numbers] += (heads.mean[0] @ factor[0].T).view(
-                -1, *posterior.mean.shape[1:]
-            )
+            shift = heads.mean[0] @ factor[0].T
+            posterior.mean[numbers] += shift.view(-1, *posterior.mean.shape[1:])
             posterior.root[numbers] = root.view(-1, *posterior.root.shape[1:])
             posterior.evidence[numbers] = self.inference.by_task(evidence)[0]
             if noise:

@@ -45,10 +45,20 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Batch":
         """Move every field, and cast those that are floating point. The extras stay in float64."""
-        tensors = self.inputs, self.index, self.labels, self.mask, self.weight, self.tasks
-        moved = (send(field, device) for field in tensors)
-        batch = Batch(*(x.to(dtype) if dtype and x.is_floating_point() else x for x in moved))  # type: ignore[arg-type]
-        return batch._replace(extras={name: send(x, device) for name, x in self.extras.items()})
+
+        def moved(field: Tensor) -> Tensor:
+            field = send(field, device)
+            return field.to(dtype) if dtype and field.is_floating_point() else field
+
+        return Batch(
+            inputs=moved(self.inputs),
+            index=moved(self.index),
+            labels=moved(self.labels),
+            mask=moved(self.mask),
+            weight=moved(self.weight),
+            tasks=moved(self.tasks),
+            extras={name: send(extra, device) for name, extra in self.extras.items()},
+        )
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -90,9 +90,8 @@ class TaskDataModule(LightningDataModule):
 
     def follow(self, likelihood: str) -> bool:
         """Encode the labels anew if `auto` gave a run another likelihood for plain numbers."""
-        if not self._open_to or {likelihood, self.dataset.schema.likelihood.name} != {
-            *AUTO.values()
-        }:
+        both = {likelihood, self.dataset.schema.likelihood.name}
+        if not self._open_to or both != set(AUTO.values()):
             return False
         self.dataset = prepare(self.table, replace(self._open_to, likelihood=likelihood))
         self.stream.tasks = self.dataset.train

@@ -85,10 +85,8 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
     def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
         if sample_weight is not None:
-            frame, reading["weight"] = (
-                frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))}),
-                _WEIGHT,
-            )
+            frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})
+            reading["weight"] = _WEIGHT
         device = accelerator.resolve("accelerator", self.accelerator)
         state = self.random_state
         seed = int(
@@ -173,9 +171,8 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         """[rows, classes], in the order of `classes_`."""
         frame, count = self._frame(X, reset=False), len(self.classes_)
         if not self.model_.schema.likelihood.binary:
-            return self.model_.predict(frame)[[f"probability_{c}" for c in range(count)]].to_numpy(
-                copy=True
-            )
+            columns = [f"probability_{code}" for code in range(count)]
+            return self.model_.predict(frame)[columns].to_numpy(copy=True)
         if count == 2:
             positive = self.model_.predict(frame)["prediction"].to_numpy()
             return np.column_stack([1 - positive, positive])

@@ -55,11 +55,11 @@ class NoRun:
         """The run of a checkpoint. Lightning then loads its position."""
         structure = checkpoint["ldr"]["structure"]
         sizes, label = structure["architecture"], structure.get("label")
-        # The first release saved only the name, which is all that its likelihoods' priors need.
-        likelihood = likelihood_class(sizes["likelihood"])()
-        inference = _inference(
-            likelihood_from_json(**json.loads(label)) if label else likelihood, settings
-        )
+        if label:
+            likelihood = likelihood_from_json(**json.loads(label))
+        else:  # the first release saved only the name, which is all that its priors need
+            likelihood = likelihood_class(sizes["likelihood"])()
+        inference = _inference(likelihood, settings)
         custom = settings.backbone if isinstance(settings.backbone, nn.Module) else None
         network = Network.from_json(sizes, inference, settings.deviation, custom)
         return Run.from_checkpoint(checkpoint, network, settings)

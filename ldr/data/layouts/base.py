@@ -213,15 +213,12 @@ class Layout(ABC):
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
         cells = replace(table, frame=labels, arrays={})
         splits = pd.Categorical.from_codes(codes[rows], pd.Index(SPLIT_NAMES))
-        examples, idle = (
-            Examples(table, rows, pd.Index(tasks), cells, splits),
-            np.zeros(len(rows), bool),
-        )
+        idle = np.zeros(len(rows), bool)
         if self.weight and (column := table.find(self.weight)):
             idle |= table.numbers(column)[0][rows] == 0
         if self.trials and (column := table.find(self.trials)):
             idle |= (table.numbers(column)[0][rows] == 0) & (cells.numbers(cells.names[0])[0] == 0)
-        return examples.where(~idle)
+        return Examples(table, rows, pd.Index(tasks), cells, splits).where(~idle)
 
     def check(self, settings: DataSettings, holdout: pd.Index) -> None:  # noqa: B027
         """Refuse settings or held-out tasks that do not suit this layout."""

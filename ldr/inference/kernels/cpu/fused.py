@@ -82,10 +82,8 @@ class _Labels:
     """A batch's targets [copies, tasks, m, 2 + extras], and its tasks' constants."""
 
     def __init__(self, likelihood: Likelihood, batch: Batch, weights: Weights, copies: int) -> None:
-        self.likelihood, given = (
-            likelihood,
-            (batch.labels, batch.row_weights, weights, batch.extras),
-        )
+        self.likelihood = likelihood
+        given = batch.labels, batch.row_weights, weights, batch.extras
         self._tensors, self._constant = likelihood.targets(*given)
         self.constant = self._constant.detach().numpy().sum(-1)
         (value, weight, extras), shape = self._tensors, (copies, *batch.mask.shape)

@@ -5,12 +5,7 @@ import math
 import numpy as np
 
 from ldr.inference.kernels.cpu import newton as at
-from ldr.inference.kernels.cpu.algebra import (
-    combine_rows,
-    dot,
-    factorise,
-    half_solve,
-)
+from ldr.inference.kernels.cpu.algebra import combine_rows, dot, factorise, half_solve
 from ldr.inference.kernels.cpu.algebra import solve as solve_system
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, vectors, where, zero

@@ -6,12 +6,7 @@ import numpy as np
 
 from ldr.inference import softmax
 from ldr.inference.kernels.cpu import newton as at
-from ldr.inference.kernels.cpu.algebra import (
-    combine_rows,
-    dot,
-    factorise,
-    half_solve,
-)
+from ldr.inference.kernels.cpu.algebra import combine_rows, dot, factorise, half_solve
 from ldr.inference.kernels.cpu.algebra import solve as solve_system
 from ldr.inference.kernels.cpu.jit import helper, kernel
 from ldr.inference.kernels.cpu.lanes import Lanes, Vectors, across, empty, vectors, where, zero
@@ -163,14 +158,10 @@ def _solve(
     count, inflation = len(blocks.design) // classes, classes / (classes - 1)
     flattening, rises = FLATTENING * averaging, vectors(blocks.rises)
     for block in range(count):
-        targets, designs = (
-            vectors(blocks.targets)[block::count],
-            vectors(blocks.design)[block::count],
-        )
-        by_row, by_weight = (
-            vectors(blocks.by_row)[block::count],
-            vectors(blocks.by_weight)[block::count],
-        )
+        targets = vectors(blocks.targets)[block::count]
+        designs = vectors(blocks.design)[block::count]
+        by_row = vectors(blocks.by_row)[block::count]
+        by_weight = vectors(blocks.by_weight)[block::count]
         totals, (_, rows, size) = vectors(blocks.totals)[block::count], designs.shape
         for k in range(classes):
             for i in range(size):
@@ -201,10 +192,8 @@ def _solve(
 
             _plug_in(targets, by_row, x, flattening, at.RESIDUAL, _SHIFT, 1.0)
             for head in range(block, len(blocks.design), count):
-                own, residual = (
-                    vectors(blocks.by_weight)[head],
-                    vectors(blocks.by_row)[head, at.RESIDUAL],
-                )
+                own = vectors(blocks.by_weight)[head]
+                residual = vectors(blocks.by_row)[head, at.RESIDUAL]
                 combine_rows(own[at.SLOPE], residual, vectors(blocks.design)[head], spread)
                 for i in range(size):
                     own[at.SLOPE, i] -= own[at.MEAN, i]
