@@ -7,7 +7,7 @@ from torch import Tensor
 from ldr.data.table import Table
 from ldr.likelihoods.extras import RULES
 
-_EVENTS = {"0": 0, "false": 0, "no": 0, "n": 0, "1": 1, "true": 1, "yes": 1, "y": 1}
+_EVENTS = {"0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0, "1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0}
 
 
 def read_extra(table: Table, role: str, name: str, if_none: float | None = None) -> Tensor:

@@ -1,11 +1,13 @@
 """The sampled predictive against Pyro's NUTS, which samples every head as well."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+from ldr.data.io.reader import read_table
 from ldr.data.teacher import Teacher
-from ldr.evaluation.scores import score
+from ldr.evaluation.scores import evaluate, score
 from tests.outcomes import simulate
 from tests.support import fit, prepared
 
@@ -61,42 +63,53 @@ def test_the_sampled_predictive_matches_nuts():
 
 
 class LinearModel:
-    """Eight tasks with one input and no LDR, as we fit them and as NUTS takes them."""
+    """Eight tasks with one input and no LDR, as we fit them and as NUTS takes them.
 
-    def __init__(self, name):
+    Where the rows pin the heads down, NUTS mixes well only if it samples them `centred`.
+    """
+
+    def __init__(self, name, centred=False):
         frame, _ = simulate(
             name, np.random.default_rng(3), tasks=8, rows=16, test_rows=16, inputs=1
         )
-        model = fit(frame, 600, features=0, hidden=None, chains=8, draws=160).fitted
-        dataset, self.likelihood = prepared(frame), model.schema.likelihood
-        self.ours = score(model, dataset.splits["test"], "test", False).rows
+        self.fitted = fit(frame, 600, features=0, hidden=None, chains=8, draws=160).fitted
+        dataset, self.likelihood = prepared(frame), self.fitted.schema.likelihood
+        self.test_rows = frame[frame["split"] == "test"]
+        self.ours = score(self.fitted, dataset.splits["test"], "test", False).rows
         self.train, self.test = (
             (torch.cat([part.inputs, part.inputs**0], 1).view(8, 16, 2), part.labels.view(8, 16))
             for part in (dataset.train, dataset.held_out["test"])
         )
-        self.outputs = self.likelihood.outputs
+        self.outputs, self.centred = self.likelihood.outputs, centred
         self.sizes = [2 * self.outputs, 2, 2, 2, 16 * self.outputs]
 
-    def logits(self, point, x):
-        """[tasks, rows, outputs], from standard normal coordinates."""
+    def heads(self, point):
+        """[tasks, outputs, 2]; and the prior's energy, less that of a standard normal point."""
         mean, means, scale, scales, u = point[: sum(self.sizes)].split(self.sizes)
         spread = torch.tensor([0.5, 1]) * (1.5 * scales + 0.7 * scale).exp()
-        heads = 0.4 * means.exp() * mean.view(-1, 2) + spread * u.view(8, -1, 2)
-        return x @ heads.mT + torch.tensor(self.likelihood.base_logits).float()
+        centre, u = 0.4 * means.exp() * mean.view(-1, 2), u.view(8, -1, 2)
+        if not self.centred:
+            return centre + spread * u, 0
+        return u, ((((u - centre) / spread).square() - u.square()) / 2 + spread.log()).sum()
+
+    def logits(self, point, x):
+        """[tasks, rows, outputs]"""
+        return x @ self.heads(point)[0].mT + torch.tensor(self.likelihood.base_logits).float()
 
     def sampled(self, distribution, further):
         """Each draw's distribution of the test labels."""
 
         def energy(sample):
             point, (x, labels) = sample["point"], self.train
-            return point.square().sum() / 2 - distribution(point, x).log_prob(labels).sum()
+            prior = point.square().sum() / 2 + self.heads(point)[1]
+            return prior - distribution(point, x).log_prob(labels).sum()
 
         return [distribution(p, self.test[0]) for p in nuts(energy, sum(self.sizes) + further)]
 
 
 @pytest.mark.slow
 def test_student_matches_nuts():
-    model = LinearModel("student")
+    model = LinearModel("student", centred=True)
     assert model.likelihood.between == 1
 
     def distribution(point, x):
@@ -110,11 +123,14 @@ def test_student_matches_nuts():
     draws, scale = model.sampled(distribution, 11), model.likelihood.scale
     mean = model.likelihood.observed(torch.stack([x.mean for x in draws]).mean(0).flatten())
     uncertainty = scale * torch.stack([x.mean for x in draws]).std(0).mean().item()
-    assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < uncertainty / 4
-    density = (
-        torch.stack([x.log_prob(model.test[1]).exp() for x in draws]).mean(0).flatten() / scale
-    )
-    gaps = model.ours["log_loss"] + density.log().numpy()
+    assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < uncertainty / 6
+
+    # On labels drawn from NUTS's predictive, the mean gap in log loss is the KL divergence.
+    labels = torch.stack([x.sample() for x in draws[::6]])
+    density = torch.stack([x.log_prob(labels).exp() for x in draws]).mean(0).flatten() / scale
+    rows = pd.concat([model.test_rows] * len(labels))
+    rows["label"] = model.likelihood.observed(labels.double()).flatten().numpy()
+    gaps = evaluate(model.fitted, read_table(rows)).rows["log_loss"] + density.log().numpy()
     assert abs(gaps.mean()) < 0.02 and gaps.abs().mean() < 0.1
 
 

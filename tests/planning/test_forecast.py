@@ -93,7 +93,8 @@ def test_a_mixed_models_forecast_matches_its_closed_form_and_a_refit():
     place = np.tile(np.arange(28), 400)
     frame = pd.DataFrame({"task": task, "label": rng.normal(rng.normal(0, 2, 400)[task])})
     frame["split"] = np.where(place < 8, "train", "test")
-    few, many = (fit(part, 150, features=0).fitted for part in (frame[place >= 6], frame))
+    gaussian = {"likelihood": "gaussian"}
+    few, many = (fit(x, 150, gaussian, features=0).fitted for x in (frame[place >= 6], frame))
     found, rows = forecast(few, read_table(frame)), read_table(frame)
     value, lower, upper = found.change(1, 4)
     assert value == pytest.approx((np.log1p(1 / 8.25) - np.log1p(1 / 2.25)) / 2, rel=0.05)
