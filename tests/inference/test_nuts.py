@@ -121,23 +121,29 @@ def test_student_matches_nuts():
         )
 
     draws, scale = model.sampled(distribution, 11), model.likelihood.scale
-    mean = model.likelihood.observed(torch.stack([x.mean for x in draws]).mean(0).flatten())
-    uncertainty = scale * torch.stack([x.mean for x in draws]).std(0).mean().item()
+
+    def log_density(labels):
+        """Under NUTS's predictive, in the labels' own units."""
+        density = torch.stack([x.log_prob(labels).exp() for x in draws]).mean(0) / scale
+        return density.flatten().log().numpy()
+
+    means = torch.stack([x.mean for x in draws])
+    mean = model.likelihood.observed(means.mean(0).flatten())
+    uncertainty = scale * means.std(0).mean().item()
     assert np.abs(model.ours["prediction"] - mean.numpy()).mean() < uncertainty / 6
 
     # On labels drawn from NUTS's predictive, the mean gap in log loss is the KL divergence.
     labels = torch.stack([x.sample() for x in draws[::6]])
-    density = torch.stack([x.log_prob(labels).exp() for x in draws]).mean(0).flatten() / scale
     rows = pd.concat([model.test_rows] * len(labels))
     rows["label"] = model.likelihood.observed(labels.double()).flatten().numpy()
-    gaps = evaluate(model.fitted, read_table(rows)).rows["log_loss"] + density.log().numpy()
+    gaps = evaluate(model.fitted, read_table(rows)).rows["log_loss"] + log_density(labels)
     assert abs(gaps.mean()) < 0.02 and gaps.abs().mean() < 0.1
 
-    density = torch.stack([x.log_prob(model.test[1]).exp() for x in draws]).mean(0) / scale
-    held_out = model.ours["log_loss"] + density.flatten().log().numpy()
-    assert held_out.abs().mean() < 0.1
-    if abs(held_out.mean()) >= 0.02:  # runs fall on either side; see Limits in docs/method.md
-        pytest.xfail(f"The tails are too light: the test loss is {held_out.mean():.3f} above NUTS.")
+    held_out = model.ours["log_loss"] + log_density(model.test[1])
+    freedom = model.fitted.weights["freedom"], torch.stack([x.df for x in draws])
+    print(f"Median freedom: {freedom[0].median():.0f}, and {freedom[1].median():.0f} under NUTS.")
+    print(f"KL divergence: {gaps.mean():.4f}. Test log loss above NUTS: {held_out.mean():.4f}.")
+    assert abs(held_out.mean()) < 0.02 and held_out.abs().mean() < 0.1
 
 
 @pytest.mark.slow
