@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -28,6 +29,57 @@ class Child:
         printed = self.log.read_text()
         self.log.unlink()
         return self.process.exitcode, printed
+
+
+class Stepped(Child):
+    """Stops before each of these audit events in the working folder, until it is told to go on.
+
+    Iterating gives the name of the file at each stop.
+    """
+
+    def __init__(self, events, function, *arguments):
+        self.pipe, theirs = _CONTEXT.Pipe()
+        super().__init__(_stepping, theirs, events, function, arguments)
+        theirs.close()
+        self.stops = self._stops()
+
+    def __iter__(self):
+        return (name for name in self.stops)  # so that leaving a loop closes nothing
+
+    def _stops(self):
+        while self.pipe.poll(180):
+            try:
+                yield self.pipe.recv()
+            except EOFError:
+                return
+            self.pipe.send(None)
+
+    def until(self, name):
+        assert name in self, f"it never came to {name}"
+        return self
+
+    def ended(self):
+        list(self)
+        return super().ended()
+
+    def kill(self):
+        self.process.kill()
+        assert super().ended()[0] == -signal.SIGKILL
+
+
+CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+
+
+def _stepping(pipe, events, function, arguments):
+    def stop(event, details):
+        named = event in events and isinstance(details[0], str | Path)
+        if named and Path(details[0]).absolute().is_relative_to(here):
+            pipe.send(Path(details[0]).name)
+            pipe.recv()
+
+    here = Path.cwd()
+    sys.addaudithook(stop)
+    return function(*arguments)
 
 
 def _run(log, variables, function, arguments):

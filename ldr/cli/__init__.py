@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ from ldr import __version__, signals
 from ldr.cli.settings import COMMANDS
 from ldr.cli.usage import describe
 from ldr.errors import LDRError, check_at_least, printable
+from ldr.memory import memory_advice
 from ldr.settings import check
 
 _OVERVIEW = """\
@@ -30,7 +32,16 @@ Learn what many small related data sets share, and predict for each with calibra
 
 `ldr COMMAND --help` lists a command's settings."""
 
-_LESS_MEMORY = "Parquet takes less than text, and a folder of .npy files is read as it is needed."
+_SMALLER_TABLE = "Parquet takes less than text, and a folder of .npy files is read as it is needed."
+_LESS_MEMORY = {
+    "train": _SMALLER_TABLE,
+    "predict": f"Predict the rows in several smaller files. {_SMALLER_TABLE}",
+    "evaluate": f"Add baselines=false, or score fewer rows. {_SMALLER_TABLE}",
+    "plan": "Give data.path a sample of the run's rows.",
+    "adapt": "Adapt to fewer tasks at a time, in several smaller files.",
+    "bounds": "Lower n, particles or repeats.",
+    "curves": "Lower n, m or repeats.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,13 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = words[0]
     arguments = _command_parser(command).parse_intermixed_args(words[1:])
     try:
-        with signals.handled(signals.interrupt):
+        with signals.handled(signals.interrupt), _advice(command):
             _run(command, arguments)
     except (LDRError, OSError) as error:
         print(printable(f"ldr {command}: {error}"), file=sys.stderr)
-        return 2
-    except MemoryError:
-        print(f"ldr {command}: the machine ran out of memory. {_LESS_MEMORY}", file=sys.stderr)
         return 2
     except signals.Interrupted as stop:
         print(f"ldr {command}: interrupted. {stop.note}".strip(), file=sys.stderr)
@@ -103,8 +111,13 @@ def _run_job(command: str, config: Any) -> None:
 
     check(config)
     follows = command == "train" and launcher.topology().rank > 0
-    with terminal.silenced() if follows else terminal.warnings_shown():
+    with terminal.silenced() if follows else terminal.warnings_shown(), _advice(command):
         import_module(f"ldr.cli.{command}").run(config)
+
+
+def _advice(command: str) -> AbstractContextManager[None]:
+    remedy = f"{_LESS_MEMORY[command]} Or give the command more memory."
+    return memory_advice(f"in `ldr {command}`", remedy)
 
 
 def _parser(program: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:

@@ -4,13 +4,14 @@ import json
 import shlex
 import time
 from dataclasses import replace
+from pathlib import Path
 
-from ldr.cli import folders, inputs, terminal
+from ldr.cli import folders, inputs, sources, terminal
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import Adapt
 from ldr.errors import check_choice, listing
 from ldr.evaluation.scores import score
-from ldr.files import write_text
+from ldr.files import expand
 from ldr.fitted.adaptation import MODES, adapt
 from ldr.fitted.format import write_model
 from ldr.inference import kernels
@@ -22,7 +23,13 @@ def run(config: Adapt) -> None:
     """Adapt a run to a table, and write the result as a new run."""
     check_choice("mode", config.mode, MODES)
     out = folders.output_path(config.out, "adapt")
-    folders.check_free(out, config.overwrite, config.data.path)
+    with folders.held(out):
+        folders.restore(out)
+        folders.check_free(out, config.overwrite, config.data.path)
+        _adapt(config, out)
+
+
+def _adapt(config: Adapt, out: Path) -> None:
     model = inputs.model(config)
     table, reading = inputs.table(model, config.data)
     kernels.USED.clear()
@@ -35,9 +42,14 @@ def run(config: Adapt) -> None:
         if test is not None:
             scored = replace(adapted, schema=adapted.schema.with_layout(reading.layout))
             metrics = score(scored, test, "test", False).overall | metrics
-    with folders.claimed(out, config.overwrite, to_yaml(replace(config, out=str(out)))):
-        write_text(out / folders.REPORT, terminal.as_csv(report.reset_index()))
-        write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
+    tables = [*sources.of_run(expand(config.run)), sources.Source.given(config.data)]
+    texts = {
+        folders.CONFIG: to_yaml(replace(config, out=str(out))),
+        folders.REPORT: terminal.as_csv(report.reset_index()),
+        folders.METRICS: json.dumps(metrics, indent=2) + "\n",
+        folders.SOURCES: sources.to_json(tables, out),
+    }
+    with folders.adapting(out, expand(config.run), texts):
         write_model(adapted, out)
 
     counts = ", ".join(f"{count:,} {status}" for status, count in metrics["adapted"].items())

@@ -24,6 +24,7 @@ from ldr.cli.settings import COMMANDS, GROUPS, Model
 from ldr.cli.usage import keys
 from ldr.errors import LDRError, listing
 from ldr.files import expand
+from ldr.fitted.snapshot import manifest_of
 
 _MODULES = ("backbone", "model.backbone")
 
@@ -172,7 +173,7 @@ def _with_inherited(
         return user
     try:
         earlier = earlier_run(str(init), expand(str(out or ".")))
-        saved = json.loads((earlier / "model/model.json").read_bytes())["settings"]
+        saved = json.loads(manifest_of(earlier))["settings"]
         groups = {"model": {key: saved[key] for key, _ in keys(Model) if key in saved}}
         for group in ("posterior", "hyperposterior", "sharing"):
             schema, _ = GROUPS[group][saved[group]]

@@ -2,20 +2,20 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ldr.errors import LDRError
-from ldr.files import expand, remove, remove_drafts, write_text
+from ldr.files import CHECKPOINT, PREVIOUS_RUN, expand, recover, remove, replacing, write_text
+from ldr.locks import locked
 
-CONFIG, METRICS, CHECKPOINT, EVENTS = "config.yaml", "metrics.json", "last.ckpt", "tensorboard"
-HOLDOUT, REPORT = "holdout.csv", "adapted.csv"
+CONFIG, METRICS, EVENTS, MODEL = "config.yaml", "metrics.json", "tensorboard", "model"
+HOLDOUT, REPORT, SOURCES = "holdout.csv", "adapted.csv", "sources.json"
 BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
-_RUN = (CONFIG, METRICS, CHECKPOINT, EVENTS, HOLDOUT, REPORT, *BUILT_IN_DATA.values(), "model")
-_PREVIOUS, _LOCK = "previous-run", ".lock"
+_OF_TRAINING = (CHECKPOINT, EVENTS, HOLDOUT, *BUILT_IN_DATA.values())
+# The model is the last to be set aside and the first to be put back, so no kill hides it.
+_RUN = (CONFIG, METRICS, *_OF_TRAINING, REPORT, SOURCES, MODEL)
 
 
 def fresh_folder(command: str) -> Path:
@@ -30,7 +30,7 @@ def output_path(out: str | None, command: str) -> Path:
 
 def holds_run(folder: Path) -> bool:
     """Whether it has a model or a checkpoint."""
-    return (folder / "model" / "model.json").exists() or (folder / CHECKPOINT).exists()
+    return (folder / MODEL / "model.json").exists() or (folder / CHECKPOINT).exists()
 
 
 def begins_with(path: Path, text: str) -> bool:
@@ -56,8 +56,6 @@ def check_replaceable(path: Path, allowed: bool, table: str | None) -> None:
 
 def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
     """Refuse a folder in which a run could destroy something that it may not."""
-    if folder.exists() and not folder.is_dir():
-        raise LDRError(f"out={folder} is a file. Name a folder.")
     taken = [name for name in _RUN if (folder / name).exists()]
     if taken and not overwrite:
         raise LDRError(
@@ -71,64 +69,79 @@ def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
         )
     a_run = holds_run(folder) or any(begins_with(folder / CONFIG, s) for s in ("out: ", "run: "))
     for name in taken:
-        if not a_run or (name == "model" and not (folder / name / "model.json").exists()):
+        if not a_run or (name == MODEL and not (folder / name / "model.json").exists()):
             raise LDRError(f"{folder} has a {name} that is not a run's. Choose another out.")
         check_replaceable(folder / name, True, table)
 
 
 @contextmanager
-def claimed(folder: Path, overwrite: bool, config: str, resume: bool = False) -> Iterator[None]:
-    """Hold `folder` for one run. A run that it replaces is set aside until this one succeeds."""
-    check_free(folder, overwrite or resume)
-    previous = folder / _PREVIOUS
-    with _locked(folder):
-        check_free(folder, overwrite or resume)
+def held(folder: Path) -> Iterator[None]:
+    """Lock `folder`, before anything in it is read, and clear up after any killed writer."""
+    if folder.exists() and not folder.is_dir():
+        raise LDRError(f"out={folder} is a file. Name a folder.")
+    with locked(folder):
         for name in _RUN:
-            remove_drafts(folder / name)
-        if not (resume and (folder / CHECKPOINT).exists()):
-            if (folder / "model").exists() and not overwrite:
-                raise LDRError(f"{folder} holds a finished run, and no checkpoint to resume from.")
-            if overwrite or resume:
-                _set_aside(folder, previous)
-        try:
-            write_text(folder / CONFIG, config)
-            yield
-        except BaseException:
-            if not holds_run(folder):  # nothing worth keeping was made, so undo the claim
-                _move_run(folder, None)
-                _move_run(previous, folder)
-                _discard(previous)
-            raise
+            recover(folder / name)
+        yield
+
+
+@contextmanager
+def training(folder: Path, overwrite: bool, config: str, resume: bool) -> Iterator[None]:
+    """Train in a `held` folder. A run that it replaces is set aside until this one succeeds."""
+    previous = folder / PREVIOUS_RUN
+    if not (resume and (folder / CHECKPOINT).exists()):
+        if (folder / MODEL).exists() and not overwrite:
+            raise LDRError(f"{folder} holds a finished run, and no checkpoint to resume from.")
         if overwrite or resume:
-            _discard(previous)
+            _set_aside(folder, previous)
+    try:
+        write_text(folder / CONFIG, config)
+        yield
+    except BaseException:
+        if not holds_run(folder):  # nothing worth keeping was made
+            _put_back(folder)
+        raise
+    if overwrite or resume:
+        _discard(previous)
+
+
+@contextmanager
+def adapting(folder: Path, run: Path, texts: dict[str, str]) -> Iterator[None]:
+    """Put these files in a `held` folder, once the caller has saved a model adapted from `run`.
+
+    They are drafted first, so that a failure changes nothing. A model is there throughout.
+    """
+    with ExitStack() as drafts:
+        for name, text in texts.items():
+            drafts.enter_context(replacing(folder / name)).write_text(text, encoding="utf-8")
+        yield
+    if run.resolve() not in (folder.resolve(), folder.resolve() / MODEL):
+        for name in _OF_TRAINING:  # which was another model's
+            remove(folder / name)
+        _discard(folder / PREVIOUS_RUN)
+
+
+def restore(folder: Path) -> None:
+    """Bring back a run that was set aside by a command that then made nothing."""
+    if holds_run(folder / PREVIOUS_RUN) and not holds_run(folder):
+        _put_back(folder)
 
 
 def earlier_run(init: str, out: Path) -> Path:
     """A run that goes on from the one in its own folder has set that aside."""
     aside = expand(init).resolve() == out.resolve() and not (out / METRICS).exists()
-    return out / _PREVIOUS if aside and holds_run(out / _PREVIOUS) else expand(init)
+    return out / PREVIOUS_RUN if aside and holds_run(out / PREVIOUS_RUN) else expand(init)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock however its holder ends."""
-    lock = FileLock(folder / _LOCK, blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise LDRError(f"Another run is using {folder}. Stop it, or choose another out.") from None
-    except OSError as error:
-        raise LDRError(f"Cannot write a run in {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+def _put_back(folder: Path) -> None:
+    _move_run(folder, None)
+    _move_run(folder / PREVIOUS_RUN, folder, _RUN[::-1])
+    _discard(folder / PREVIOUS_RUN)
 
 
 def _set_aside(folder: Path, previous: Path) -> None:
     """Of two earlier runs, keep the one that finished."""
-    if holds_run(previous) and not (folder / "model").exists():
+    if holds_run(previous) and not (folder / MODEL).exists():
         _move_run(folder, None)
         return
     _discard(previous)
@@ -143,8 +156,8 @@ def _discard(previous: Path) -> None:
         previous.rmdir()
 
 
-def _move_run(source: Path, target: Path | None) -> None:
-    for entry in filter(Path.exists, (source / name for name in _RUN)):
+def _move_run(source: Path, target: Path | None, names: tuple[str, ...] = _RUN) -> None:
+    for entry in filter(Path.exists, (source / name for name in names)):
         if target is None:
             remove(entry)
         else:

@@ -1,20 +1,19 @@
 """`ldr plan`."""
 
 import json
-import os
 import textwrap
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ldr.cli import folders, inputs, terminal
+from ldr.cli import folders, inputs, sources, terminal
 from ldr.cli.settings import Plan, TrainingRows
 from ldr.errors import LDRError, check_seed
 from ldr.files import expand, remove, replacing, write_text
-from ldr.planning import advice, figure
+from ldr.fitted.model import FittedModel
+from ldr.planning import advice, figure, rows
 from ldr.planning.forecast import MULTIPLES, Forecast, forecast, too_thin
+from ldr.ragged.tasks import Tasks
 from ldr.settings import Prices
 
 _PLAN, _FIGURE = "plan.json", "plan.png"
@@ -34,44 +33,46 @@ def run(config: Plan) -> None:
         remove(out / _FIGURE)
         return _say("Advice", words)
 
-    data = config.data if config.data.path else _training_data(expand(config.run), config.data)
-    table, reading = inputs.table(model, data)
+    data = config.data
+    real = _read(model, data) if data.path else _learned_from(model, expand(config.run), data)
     with terminal.progress_bars() as bar:
-        found = forecast(replace(model, schema=reading), table, config.seed, bar("Forecasting"))
+        found = forecast(model, real, config.seed, bar("Forecasting"))
     plan = _plan(found, config.cost)
     _write(out, plan)
     with replacing(out / _FIGURE) as draft:
         figure.draw(found).savefig(draft, format="png", dpi=130)
     _summarise(found, plan)
-    if reading.layout.shares_rows:
+    if model.schema.layout.shares_rows:
         _say("", "Each filled cell of a label column counts as a row here.")
     terminal.item("Wrote", f"{out / _PLAN} and {out / _FIGURE}")
 
 
-def _training_data(run: Path, data: TrainingRows) -> TrainingRows:
-    """The rows that the run says it learned from."""
-    try:
-        config = yaml.safe_load((run / folders.CONFIG).read_bytes())
-        saved = config["data"]
-        if "path" in saved:  # a relative one may be from another working folder
-            path = expand(saved["path"])
-            places = [run.resolve() / os.path.relpath(path, config["out"]), path]
-        else:
-            places = [run / folders.BUILT_IN_DATA[saved["name"]]]
-    except (OSError, KeyError, TypeError, ValueError, yaml.YAMLError):
-        raise LDRError(f"{run} does not say where its rows are. Give data.path=FILE.") from None
-    # A workbook's sheet is named as if it were in a folder.
-    found = [
-        place for place in map(Path.resolve, places) if place.exists() or place.parent.is_file()
-    ]
-    if not found:
-        raise LDRError(
-            f"The run learned from {places[-1]}, which is not found from here. Give data.path=FILE."
-        )
-    # `adapt` may have been given other names than the model's, which are `train`'s.
-    earlier = saved if "run" in config else {}
-    names: dict[str, Any] = {k: earlier.get(k) for k, name in asdict(data).items() if name is None}
-    return replace(data, **names, path=str(found[0]))
+def _read(model: FittedModel, data: TrainingRows) -> Tasks:
+    table, reading = inputs.table(model, data)
+    return rows.known_tasks(replace(model, schema=reading), table)
+
+
+def _learned_from(model: FittedModel, run: Path, data: TrainingRows) -> Tasks:
+    """The rows of the run's tables. Some may have gone, if the rest have enough."""
+    found, failures = None, []
+    for source in sources.of_run(run):
+        if not (path := source.find()):
+            lost = f"The run learned from {source.places[-1]}, which is not found from here."
+            failures.append(f"{lost} Give data.path=FILE.")
+            continue
+        names = {key: name for key, name in source.names.items() if getattr(data, key) is None}
+        try:
+            more = _read(model, replace(data, **names, path=str(path)))
+        except LDRError as error:
+            failures.append(str(error))
+            continue
+        found = more if found is None else rows.topped_up(model, found, more)
+        if rows.share(model, found) >= rows.NEARLY_ALL:
+            break
+    if found is None or (failures and rows.share(model, found) < rows.ENOUGH):
+        unsaid = f"{run} does not say where its rows are. Give data.path=FILE."
+        raise LDRError(failures[0] if failures else unsaid)
+    return found
 
 
 def _plan(found: Forecast, prices: Prices) -> dict[str, Any]:

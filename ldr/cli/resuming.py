@@ -10,10 +10,11 @@ import yaml
 
 from ldr import launcher
 from ldr.cli.compose import to_yaml
-from ldr.cli.folders import CHECKPOINT
+from ldr.cli.folders import METRICS, MODEL
 from ldr.cli.settings import Train
 from ldr.data.dataset import TaskDataset
 from ldr.errors import LDRError, listing
+from ldr.files import CHECKPOINT
 from ldr.fitted.model import FittedModel
 from ldr.training.checkpoint import read_record
 
@@ -76,6 +77,16 @@ def check(
             f"Cannot resume {out}, because {'; '.join(changes[:6])}. "
             "Put that back, or start again in another out."
         )
+
+
+def is_finished(out: Path, done: int, steps: int | None) -> bool:
+    """Whether the run has nothing left to do. Its model may have been adapted since."""
+    if (out / MODEL).exists() and done != steps:
+        raise LDRError(
+            f"Cannot resume {out}, because a model has been saved there since the run stopped, "
+            f"and would be lost. Move {out / MODEL} elsewhere first."
+        )
+    return (out / MODEL).exists() and (out / METRICS).exists()
 
 
 def _changed_data(before: dict[str, Any], now: dict[str, Any], dataset: TaskDataset) -> list[str]:

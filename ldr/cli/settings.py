@@ -206,7 +206,7 @@ class Adapt(UsesRun):
 
     out: str | None = verbatim(None, "the new run folder; by default under runs/")
     mode: str = setting(
-        "update", "update adds the rows to a task; replace forgets its earlier ones"
+        "update", "update adds rows, but not a repeat; append adds any; replace forgets the rest"
     )
     data: LabelledRows = field(default_factory=LabelledRows)
 

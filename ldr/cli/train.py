@@ -23,7 +23,8 @@ from ldr.data.digits import digits
 from ldr.data.teacher import Teacher
 from ldr.errors import LDRError, check_choice
 from ldr.evaluation.scores import Scores, score
-from ldr.files import replacing, write_text
+from ldr.files import CHECKPOINT, replacing, write_text
+from ldr.fitted.format import write_model
 from ldr.fitted.model import FittedModel, load
 from ldr.inference import kernels
 from ldr.progress import Progress
@@ -40,15 +41,21 @@ _VALIDATIONS = 10
 
 def run(config: Train) -> None:
     """Train, save the model, score it, and print a summary."""
-    started, topology = time.perf_counter(), launcher.topology()
     out = folders.output_path(config.out, "train")
     if "::" in str(out.resolve()):
         raise LDRError(
             f"Lightning would take the :: in {out.resolve()} for an address. Choose another out."
         )
-    if not topology.rank:
+    if launcher.topology().rank:
+        return _train(config, out)
+    with folders.held(out):
         free = config.overwrite or config.resume
         folders.check_free(out, free, getattr(config.data, "path", None))
+        _train(config, out)
+
+
+def _train(config: Train, out: Path) -> None:
+    started, topology = time.perf_counter(), launcher.topology()
     config = _checked(config, topology)
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
     module = _module(config, backbone)
@@ -66,17 +73,22 @@ def run(config: Train) -> None:
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
+    if saved and resuming.is_finished(out, done, config.trainer.max_steps):
+        return terminal.item("Run", f"{out} has finished, and is left as it is")
     kernels.USED.clear()
     fit = partial(_fit, config, module, data, record, done)
     if topology.rank:  # the first rank writes, scores and speaks for all
         return fit(False, [])
 
-    claim = folders.claimed(out, config.overwrite, to_yaml(config), config.resume)
-    with claim, terminal.progress_bars() as bar:
+    training = folders.training(out, config.overwrite, to_yaml(config), config.resume)
+    with training, terminal.progress_bars() as bar:
         logger = dashboard.begin(out / folders.EVENTS, done)
         module.progress = bar("Solving heads")
         fit(logger, [_Progress(bar("Training"))])
-        module.fitted.save(out)
+        if (out / folders.MODEL).exists():  # the run stopped later, and it may have been adapted
+            terminal.item("Kept", f"the model that is in {out}; the scores are of the trained one")
+        else:
+            write_model(module.fitted, out)
         table = getattr(config.data, "path", None) or out / folders.BUILT_IN_DATA[config.data.name]
         if built_in is not None:
             _save_data(built_in, Path(table))
@@ -89,9 +101,10 @@ def run(config: Train) -> None:
             curve = data.holdout_curve(module.fitted, bar("New tasks"))
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
-        write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
         trained = next(iter(data.dataset.splits.values())).table
         dashboard.finish(logger, config, module.fitted, trained, scored, curve)
+        # Last, since it marks the run as finished.
+        write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
 
     summary.model(module.fitted, config, time.perf_counter() - started)
     terminal.solver(kernels.USED)
@@ -207,7 +220,7 @@ def _fit(
     callbacks: list[Callback],
 ) -> None:
     assert config.out is not None and config.trainer.max_steps is not None
-    steps, checkpoint = config.trainer.max_steps, Path(config.out, folders.CHECKPOINT)
+    steps, checkpoint = config.trainer.max_steps, Path(config.out, CHECKPOINT)
     runner.fit(
         module,
         data,

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import check_choice, listing
-from ldr.fitted import outliers
+from ldr.fitted import outliers, overlap
 from ldr.fitted.final_pass import EarlierHeads, Solved, solve
 from ldr.fitted.format import Model
 from ldr.fitted.negatives import SyntheticNegatives
@@ -23,10 +24,18 @@ from ldr.ragged.tasks import Indices, Tasks
 
 log = logging.getLogger(__name__)
 
-MODES = ("update", "replace")
+MODES = ("update", "replace", "append")
 
 _REPEATED = "exactly these rows were submitted before"
-_GROWN = "its rows begin with all that it had seen, so it was refitted to count those once"
+_UNCHANGED = f"{_REPEATED}, so it is left unchanged; if they are new, use mode=append"
+_GROWN = (
+    "its rows begin with all that it had seen, so it was refitted to count those once, as by "
+    "mode=replace; if they are all new, use mode=append"
+)
+_OVERLAPPING = (
+    "it had seen some of these rows, which now count twice; to count each once, give it all its "
+    "rows with mode=replace, or if they are all new, use mode=append"
+)
 
 
 class _Update(NamedTuple):
@@ -50,7 +59,6 @@ def adapt(
     update = _update(model, given, samples)
 
     report = _report(model, given, samples, fresh, update)
-    _warn(report[report["warning"].ne("") & ~(given.repeated & given.having("replaced"))])
     return _adapted(model, given, fresh, update.solved), _with_empty_tasks(report, reading, table)
 
 
@@ -85,6 +93,8 @@ def _adapted(model: Model, given: Submission, fresh: Solved, continued: Solved) 
     order = np.arange(len(model.tasks) + np.count_nonzero(given.having("new")))
     order[numbers] = len(model.tasks) + np.arange(len(numbers))
     named = [*(layout.labels or ()), *given.ids[given.having("new")]]
+    refitted = given.having("replaced")
+    marks = overlap.marks_after(model, given.tasks.only(changed), given.numbers, refitted)
     return replace(
         model,
         schema=replace(model.schema, layout=layout.with_tasks(named), likelihood=given.likelihood),
@@ -92,6 +102,7 @@ def _adapted(model: Model, given: Submission, fresh: Solved, continued: Solved) 
         heads=model.heads.updated(numbers, fresh.packed[torch.from_numpy(changed)]),
         submissions=_submissions(model, given),
         negatives=_negatives(model, given),
+        marks=marks.copy,
     )
 
 
@@ -122,9 +133,15 @@ def _report(
         factors = outliers.log_bayes_factors(model, samples.only(~updated), fresh.evidence)
         conditional = update.samples, update.solved.evidence, update.earlier
         factors[updated] = outliers.log_bayes_factors(model, *conditional)[updated]
-    warnings = outliers.warnings(model, given.tasks, factors)
-    warnings[given.grown & (warnings == "")] = _GROWN
-    warnings[given.repeated] = _REPEATED
+    unusual = np.where(given.repeated, "", outliers.warnings(model, given.tasks, factors))
+    cases = [given.having("unchanged"), given.grown, given.overlapping]
+    repeats = np.array([_UNCHANGED, _GROWN, _OVERLAPPING, ""], object)[
+        np.select(cases, [0, 1, 2], 3)
+    ]
+    _warn(given.ids, repeats, "")
+    _warn(given.ids, unusual, " does not look like the others")
+    repeats[given.repeated & given.having("replaced")] = _REPEATED
+    warnings = ["; ".join(filter(None, both)) for both in zip(unusual, repeats, strict=True)]
     columns = {
         "status": given.status,
         "rows": given.tasks.lengths,
@@ -145,14 +162,9 @@ def _with_empty_tasks(report: pd.DataFrame, reading: Schema, table: Table) -> pd
     return pd.concat([report, pd.DataFrame(blank, index=empty)]).rename_axis("task")
 
 
-def _warn(flagged: pd.DataFrame) -> None:
-    for warning in map(str, flagged["warning"].unique()):
-        ids = flagged.index[flagged["warning"] == warning]
+def _warn(tasks: pd.Index, warnings: NDArray[np.object_], verdict: str) -> None:
+    for warning in filter(None, pd.unique(warnings)):
+        ids = tasks[warnings == warning]
         which = f"Each of {len(ids):,} tasks ({listing(ids)})"
         which = which if len(ids) > 1 else f"Task {listing(ids)}"
-        if warning == _REPEATED:
-            log.warning(f"{which}: {warning}, so it is left unchanged.")
-        elif warning == _GROWN:
-            log.warning(f"{which}: {warning}.")
-        else:
-            log.warning(f"{which} does not look like the others: {warning}.")
+        log.warning(f"{which}{verdict}: {warning}.")

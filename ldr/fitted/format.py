@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,21 +12,22 @@ from typing import Any, TypeVar
 import pandas as pd
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
-from ldr.files import replacing
+from ldr.files import displaced, recover, replacing
+from ldr.fitted import snapshot
 from ldr.fitted.negatives import SyntheticNegatives
-from ldr.fitted.state import ModelState
+from ldr.fitted.snapshot import FOLDER, MANIFEST, StoredFile
+from ldr.fitted.state import ModelState, Origin
 from ldr.inference.heads import HeadInference
 from ldr.nn.network import Network
 from ldr.nn.store import HeadSizes, HeadStore
 
 VERSION = 2
-FOLDER = "model"
-_MANIFEST = "model.json"
+_MARKS = "marks.safetensors"
 _TASK_COLUMNS = ("rows", "evidence", "digest")
 
 File = dict[str, Tensor]
@@ -33,9 +35,9 @@ Model = TypeVar("Model", bound=ModelState)
 
 
 def write_model(model: ModelState, directory: Path) -> None:
-    """To `directory/model`, by way of a draft beside it."""
-    target = directory / FOLDER
-    if target.is_dir() and any(target.iterdir()) and not (target / _MANIFEST).exists():
+    """To `directory/model`, by way of a draft beside it. The caller holds the directory's lock."""
+    recover(target := directory / FOLDER)
+    if target.is_dir() and any(target.iterdir()) and not (target / MANIFEST).exists():
         raise LDRError(f"{target} holds something other than a model. Save to another folder.")
     checksums = {}
     with replacing(target) as draft:
@@ -45,23 +47,36 @@ def write_model(model: ModelState, directory: Path) -> None:
             checksums[name] = _checksum(tensors)
         manifest = _manifest(model) | {"files": checksums}
         manifest["checksum"] = _manifest_checksum(manifest)
-        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        (draft / MANIFEST).write_bytes(written := json.dumps(manifest, indent=1).encode())
+    if model.origin:
+        model.origin.versions.add(_version(written))
+
+
+def is_overtaken(model: ModelState, directory: Path) -> bool:
+    """Whether it was loaded from there, and another writer has since saved a different model."""
+    if model.origin is None or model.origin.folder != directory.resolve() / FOLDER:
+        return False
+    recover(model.origin.folder)
+    manifest = model.origin.folder / MANIFEST
+    return manifest.exists() and _version(manifest.read_bytes()) not in model.origin.versions
 
 
 def read_model(
     kind: type[Model], directory: Path, backbone: nn.Module | None, solver: str
 ) -> Model:
     """The `solver` is a choice of the process, and so is never saved."""
-    folder = directory if (directory / _MANIFEST).is_file() else directory / FOLDER
-    manifest = _read_manifest(folder / _MANIFEST, directory)
+    folder, text, files = snapshot.take(directory)
+    manifest = _read_manifest(text, folder / MANIFEST)
 
-    def open_file(name: str) -> _MappedFile:
-        try:
-            return _MappedFile(folder / name, load_file(folder / name), manifest["files"][name])
-        except (OSError, SafetensorError) as error:
-            raise LDRError(f"{folder / name} is missing or damaged: {error}") from error
+    def open_file(name: str) -> _CheckedFile:
+        if name not in files or not files[name].complete:
+            raise LDRError(f"{folder / name} is missing or damaged. Restore it from a copy.")
+        return _CheckedFile(files.pop(name), manifest["files"][name])
 
-    return _assemble(kind, manifest, open_file, backbone, solver)
+    model = _assemble(kind, manifest, open_file, backbone, solver)
+    named = folder in (directory, displaced(directory))  # the model's own folder, and not a run
+    home = directory.resolve() if named else directory.resolve() / FOLDER
+    return replace(model, origin=Origin(home, {_version(text)}))
 
 
 def to_plain(model: ModelState) -> dict[str, Any]:
@@ -79,22 +94,24 @@ def from_plain(
     def open_file(name: str) -> Callable[[], File]:
         return {key: tensor.cpu() for key, tensor in saved["files"][name].items()}.copy
 
-    return _assemble(kind, manifest, open_file, backbone, solver)
+    return _assemble(kind, manifest | {"files": saved["files"]}, open_file, backbone, solver)
 
 
-@dataclass
-class _MappedFile:
-    """Mapped when it is opened, so that it may be replaced; read and checked at first use."""
+@dataclass(frozen=True)
+class _CheckedFile:
+    """Gives the tensors that were saved, or an error."""
 
-    path: Path
-    tensors: File
-    checksum: str | None
+    file: StoredFile
+    checksum: str
 
     def __call__(self) -> File:
-        if self.checksum is not None and _checksum(self.tensors) != self.checksum:
-            raise LDRError(f"{self.path} is damaged: it has changed since it was saved.")
-        self.checksum = None
-        return self.tensors
+        with suppress(FileNotFoundError, SafetensorError):
+            if _checksum(tensors := load(self.file.read())) == self.checksum:
+                return tensors
+        raise LDRError(
+            f"{self.file.path} is damaged, or has been changed or removed since the model was "
+            "loaded. Load the model again, and if that does not help, restore it from a copy."
+        )
 
 
 def _manifest(model: ModelState) -> dict[str, Any]:
@@ -120,6 +137,8 @@ def _files(model: ModelState) -> Iterator[tuple[str, File]]:
     yield "tasks.safetensors", {name: torch.tensor(values) for name, values in columns.items()}
     yield "weights.safetensors", apart(model.weights)
     yield "memory.safetensors", apart(model.laplace_prior())
+    if model.marks:
+        yield _MARKS, model.marks()
     if model.negatives:
         yield "rivals.safetensors", apart(model.negatives._asdict())
     if (encoder := model.network.encoder).to_json():
@@ -146,7 +165,7 @@ def _assemble(
         network.encoder.restore(open_file("backbone.safetensors")(), weights)
     ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
     names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
-    chunks = [partial(_heads, open_file(name)) for name in names]
+    chunks: list[Callable[[], Tensor]] = [partial(_heads, open_file(name)) for name in names]
     classes = schema.layout.exclusive
     return kind(
         schema=schema,
@@ -159,6 +178,7 @@ def _assemble(
         negatives=SyntheticNegatives(**open_file("rivals.safetensors")()) if classes else None,
         settings=settings,
         laplace_prior=open_file("memory.safetensors"),
+        marks=open_file(_MARKS) if _MARKS in manifest["files"] else None,
     )
 
 
@@ -175,19 +195,11 @@ def _heads(file: Callable[[], File]) -> Tensor:
     return file()["heads"]
 
 
-def _read_manifest(path: Path, directory: Path) -> dict[str, Any]:
-    if not path.is_file():
-        state = "holds no model" if directory.exists() else "does not exist"
-        if (directory / "last.ckpt").exists():
-            raise LDRError(
-                f"{directory} holds an unfinished run, which resume=true continues. "
-                "Any run that it is replacing waits in its previous-run folder."
-            )
-        raise LDRError(f"{directory} {state}. Name the folder that `ldr train` wrote.")
+def _read_manifest(text: bytes, path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
+        manifest = json.loads(text)
         version = int(manifest["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise LDRError(f"{path} is damaged or unreadable: {error}") from error
     _check_version(version, str(path))
     if manifest.pop("checksum", None) != _manifest_checksum(manifest):
@@ -213,6 +225,10 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
         digest.update(array.ravel().data)
     return digest.hexdigest()
+
+
+def _version(manifest: bytes) -> str:
+    return hashlib.sha256(manifest).hexdigest()
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:

@@ -11,10 +11,12 @@ from torch import nn
 import ldr
 from ldr.data.io.reader import Source
 from ldr.data.table import Table
+from ldr.errors import LDRError
 from ldr.files import expand
 from ldr.fitted import adaptation, pickles
-from ldr.fitted.format import read_model, write_model
+from ldr.fitted.format import is_overtaken, read_model, write_model
 from ldr.fitted.state import ModelState
+from ldr.locks import locked
 from ldr.progress import Progress
 
 
@@ -80,7 +82,8 @@ class FittedModel(ModelState):
         `report` has each task's evidence under the learned prior, and any warning about it.
 
         Args:
-            mode: `update` adds the rows to what a task has seen; `replace` forgets the rest.
+            mode: `update` adds the rows to what a task has seen, unless they are a repeat of it;
+                `append` adds them whatever they are; `replace` forgets the rest.
             labels: A wide table's label columns, if any of them is a new task.
         """
         table = self.schema.read(frame)
@@ -88,9 +91,22 @@ class FittedModel(ModelState):
         adapted, report = adaptation.adapt(self, table, reading, mode, progress)
         return replace(adapted, report=report)
 
-    def save(self, directory: str | Path) -> None:
-        """Write the model to `directory/model`, replacing any there only once it is whole."""
-        write_model(self, expand(directory))
+    def save(self, directory: str | Path, *, overwrite: bool = False) -> None:
+        """Write the model to `directory/model`, replacing any there only once it is whole.
+
+        It waits for other saves, and is refused while a command is writing there.
+
+        Args:
+            overwrite: Save an adapted model where it was loaded from even if another has been
+                saved there since, whose update is then lost.
+        """
+        with locked(folder := expand(directory), queue=True):
+            if self.report is not None and not overwrite and is_overtaken(self, folder):
+                raise LDRError(
+                    f"{folder} has changed since this model was loaded from it, and saving would "
+                    "lose that change. Load it and adapt it again, or pass overwrite=True."
+                )
+            write_model(self, folder)
 
     def predict_table(
         self, table: Table, tasks: Sequence[str] | None = None, progress: Progress | None = None

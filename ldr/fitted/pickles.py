@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from safetensors.torch import load, save
-from torch import nn
+from torch import Tensor, nn
 
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.columns import Category, Numeric
@@ -24,9 +24,16 @@ from ldr.nn.store import HeadSizes, HeadStore
 
 
 def stand_in(modules: dict[str, dict[str, type]]) -> None:
-    """Let old pickles find these classes under their names in modules that have gone."""
+    """Let old pickles find these classes under their names in modules that have lost them."""
     for name, classes in modules.items():
         vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
+
+
+class _ReleasedFile(SimpleNamespace):
+    """A file of a model that the first release loaded and then pickled."""
+
+    def __call__(self) -> dict[str, Tensor]:
+        return self.tensors
 
 
 # The first release pickled a model's own objects.
@@ -36,6 +43,7 @@ stand_in(
         "ldr.data.features": {"Numeric": Numeric, "Category": Category},
         "ldr.data.labels": {"BinaryLabel": Bernoulli, "NumericLabel": Gaussian},
         "ldr.data.roles": {"Roles": SimpleNamespace},
+        "ldr.fitted.format": {"_MappedFile": _ReleasedFile},
         "ldr.fitted.rivals": {"Rivals": SyntheticNegatives},
         "ldr.fitted.store": {"HeadStore": SimpleNamespace},
         "ldr.model.architecture": {"Architecture": SimpleNamespace},
@@ -78,7 +86,7 @@ def from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
     if backbone:
         network.encoder.restore(backbone.module.state_dict(), old.weights)
     heads = HeadStore(
-        HeadSizes.of(network), old.heads.draws, old.heads.chunk_tasks, old.heads.chunks
+        HeadSizes.of(network), old.heads.draws, old.heads.chunk_tasks, list(old.heads.chunks)
     )
     kept = {
         name: fields[name] for name in ("weights", "tasks", "submissions", "settings", "report")

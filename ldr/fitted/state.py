@@ -1,11 +1,13 @@
 """What a trained model consists of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
+from torch import Tensor
 
 from ldr.data.examples import Examples
 from ldr.data.schema import Schema
@@ -16,6 +18,14 @@ from ldr.nn.network import Network
 from ldr.nn.predictor import Predictor
 from ldr.nn.store import HeadStore
 from ldr.ragged.tasks import Indices
+
+
+class Origin(NamedTuple):
+    """The folder that a model was loaded from. The models that are adapted from it share this."""
+
+    folder: Path
+    versions: set[str]
+    """Those of the folder's models that they have read or written."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,6 +49,10 @@ class ModelState:
     """The `LDRModule` arguments that it was trained with, apart from its sizes and seed."""
     laplace_prior: Callable[[], SavedLaplacePrior]
     """Read only by a run that goes on from this one, and by a forecast."""
+    marks: Callable[[], dict[str, Tensor]] | None = field(default=None, kw_only=True)
+    """Hashes of a few of each task's rows, which only `adapt` reads. Older models have none."""
+    origin: Origin | None = field(default=None, kw_only=True)
+    """Not saved."""
 
     @cached_property
     def predictor(self) -> Predictor:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
+from ldr.fitted import overlap
 from ldr.fitted.state import ModelState
 from ldr.likelihoods.base import Likelihood
 from ldr.ragged.tasks import Indices, Tasks
@@ -34,6 +35,8 @@ class Submission:
     """Whether it is replaced, and not updated, as its rows begin with all that it had seen."""
     repeated: Mask
     """Whether exactly these rows were submitted before."""
+    overlapping: Mask
+    """Whether it is updated with rows of which some, it seems, were submitted before."""
     likelihood: Likelihood
     """The model's, with any units that the tasks have brought."""
 
@@ -65,7 +68,7 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     seen_rows, seen_digests = before["rows"].to_numpy(), before["digest"].to_numpy()
     deliveries = set(map(tuple, model.submissions[np.isin(model.submissions[:, 0], numbers)]))
     delivered = np.array([pair in deliveries for pair in zip(numbers, digests, strict=True)])
-    repeated = ~new & (delivered | (digests == seen_digests))
+    repeated = ~new & (delivered | (digests == seen_digests)) & (mode != "append")
     # A file that has grown at its end is easily submitted whole.
     begins_alike = (tasks.first(seen_rows).digests() == seen_digests) & (seen_rows >= _TELLING_ROWS)
     grown = begins_alike & ~repeated & (mode == "update")
@@ -75,4 +78,6 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
         digests = tasks.digests()
     cases = {"new": new, "replaced": grown | (mode == "replace"), "unchanged": repeated}
     status = np.select(list(cases.values()), list(cases), default="updated")
-    return Submission(ids, tasks, digests, numbers, status, grown, repeated, reading.likelihood)
+    doubted = tasks.only((status == "updated") & (mode == "update"))
+    repeats = grown, repeated, overlap.overlapping(model, doubted, numbers)
+    return Submission(ids, tasks, digests, numbers, status, *repeats, reading.likelihood)

@@ -1,6 +1,6 @@
 """Every task's head under every draw, packed, in chunks that are read only when needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -47,18 +47,18 @@ def pack(heads: Heads, tasks: int) -> Tensor:
 
 @dataclass(frozen=True, repr=False)
 class HeadStore:
-    """Each of the `chunks` returns the packed heads of `chunk_tasks` tasks."""
+    """Each of the `chunks` returns the packed heads of `chunk_tasks` tasks, maybe from a file."""
 
     sizes: HeadSizes
     draws: int
     chunk_tasks: int
-    chunks: Sequence[Callable[[], Tensor]]
+    chunks: list[Callable[[], Tensor]]
 
     @classmethod
     def holding(cls, network: Network, packed: Tensor) -> "HeadStore":
         """A store of heads that are in memory."""
         chunk_tasks = max(1, _CHUNK_BYTES // packed[0].nbytes)
-        chunks = [chunk.detach for chunk in packed.split(chunk_tasks)]
+        chunks: list[Callable[[], Tensor]] = [chunk.detach for chunk in packed.split(chunk_tasks)]
         return cls(HeadSizes.of(network), packed.shape[1], chunk_tasks, chunks)
 
     def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
@@ -66,7 +66,7 @@ class HeadStore:
         chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
         for number in np.unique(chunk):
             here = chunk == number
-            old = chunks[number]() if number < len(chunks) else packed[:0]
+            old = self._kept(number) if number < len(self.chunks) else packed[:0]
             new = torch.cat([old, packed[: max(within[here].max() + 1 - len(old), 0)]])
             new[within[here]] = packed[here]
             chunks[number : number + 1] = [new.detach]
@@ -83,8 +83,14 @@ class HeadStore:
             if chunk[start] < 0:
                 packed[start:end] = np.tile(prior, outputs)
             else:
-                stored = self.chunks[chunk[start]]().numpy()
+                stored = self._kept(chunk[start]).numpy()
                 stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
         by_head = torch.from_numpy(packed).transpose(0, 1).unflatten(2, (outputs, -1)).flatten(1, 2)
         heads, points = by_head.split([len(prior) - point, point], -1)
         return Heads(heads, points.double())
+
+    def _kept(self, number: int) -> Tensor:
+        """A chunk that has been needed once stays in memory."""
+        chunk = self.chunks[number]()
+        self.chunks[number] = chunk.detach
+        return chunk

@@ -1,5 +1,6 @@
 """The change in held-out loss that more data would bring. docs/planning.md has the method."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -15,9 +16,12 @@ from ldr.evaluation.intervals import Interval
 from ldr.fitted.state import ModelState
 from ldr.likelihoods.predictive import Predictive
 from ldr.planning import fisher, simulation
+from ldr.planning.rows import ENOUGH, known_tasks, share
 from ldr.planning.simulation import Linearised
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices, Tasks
+
+log = logging.getLogger(__name__)
 
 Array = NDArray[np.float64]
 
@@ -127,12 +131,18 @@ def too_thin(model: ModelState) -> str | None:
 
 
 def forecast(
-    model: ModelState, table: Table, seed: int = 0, progress: Progress | None = None
+    model: ModelState, table: Table | Tasks, seed: int = 0, progress: Progress | None = None
 ) -> Forecast:
     """The table shows what the tasks' inputs look like. All else comes from the model."""
     network, lengths = model.network, model.tasks["rows"].to_numpy()
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    source = simulation.Inputs(_known_tasks(model, table), network.encoder.pure, rng)
+    real = known_tasks(model, table) if isinstance(table, Table) else table
+    if (seen := share(model, real)) < ENOUGH:
+        log.warning(
+            f"The forecast has the inputs of only {seen:.0%} of the run's {lengths.sum():,} rows. "
+            "Unless they are a large and fair sample, set data.path to a table of them all."
+        )
+    source = simulation.Inputs(real, network.encoder.pure, rng)
     spreads = simulation.prior_spreads(model)
     sampled = min(MULTIPLES[-1] * lengths.max(), max(_SAMPLE_ROWS, 3 * network.latent_size))
     cost = (sampled + _QUERY_ROWS) * sum(spread.numel() for spread in spreads.values())
@@ -163,19 +173,6 @@ def forecast(
     scale = scale[:, None]
     new_task, shared = new_own + scale * new_shared, scale[:, None] * shared
     return Forecast(len(lengths), float(lengths.mean()), labels, own, shared, new_task, a, b)
-
-
-def _known_tasks(model: ModelState, table: Table) -> Tasks:
-    examples = model.schema.layout.examples(table)
-    examples = examples.where(examples.for_training)
-    if len(examples):
-        examples = examples.where(model.example_numbers(examples) >= 0)
-    if not len(examples):
-        raise LDRError(
-            f"{table.source} has no training rows of this run's tasks. "
-            "Set data.path to the table that it was trained on."
-        )
-    return model.schema.tasks(examples, model.example_numbers(examples), len(model.tasks))
 
 
 def _disagreement(model: ModelState, inputs: Tensor, owners: Indices) -> float:

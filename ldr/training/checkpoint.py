@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from ldr import signals
 from ldr.errors import LDRError
 from ldr.files import replacing
+from ldr.memory import is_exhaustion
 from ldr.training import hardware
 
 _KEY = "ldr_run"
@@ -93,11 +94,11 @@ def read_record(path: Path) -> tuple[int, dict[str, Any]]:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch does not look at the checksums that it writes
                 raise zipfile.BadZipFile("a checksum differs")
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        saved = torch.load(path, "cpu", weights_only=True)
         return saved["global_step"], dict(saved[_KEY])
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:  # damage can surface as any kind
+        if isinstance(error, PermissionError) or is_exhaustion(error):
+            raise
         raise LDRError(
             f"{path} is damaged, or is not a checkpoint of `ldr train`. "
             "Start again with overwrite=true in place of resume=true."

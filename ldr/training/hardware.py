@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ldr.errors import LDRError, check_choice
 from ldr.inference.distributed import DistributedContext
+from ldr.memory import memory_advice as memory_advice
 from ldr.nn.encoders import Encoder
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
@@ -71,16 +72,3 @@ def seeded(encoder: Encoder, device: torch.device, *keys: int) -> Iterator[None]
         for each in cuda:
             torch.cuda.default_generators[each.index].manual_seed(seed)
         yield
-
-
-@contextmanager
-def memory_advice(work: str, remedy: str) -> Iterator[None]:
-    """Turns running out of memory into an error that names the remedy."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        on_gpu = isinstance(error, torch.OutOfMemoryError)
-        if not (on_gpu or isinstance(error, MemoryError) or "allocate memory" in str(error)):
-            raise
-        where = "GPU" if on_gpu else "machine"
-        raise LDRError(f"The {where} ran out of memory {work}. {remedy}") from error

@@ -1,6 +1,7 @@
 """A Trainer that says nothing, for the command line and the estimators."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ def fit(
     """`settings` go to the Trainer. It goes on from the `checkpoint`, if there is one."""
     with _quiet(threads), hardware.memory_advice("in training", hardware.SMALLER_STEP):
         trainer = Trainer(
+            # Under SLURM, Lightning resumes any hpc_ckpt_*.ckpt that it finds in this folder.
+            default_root_dir=os.devnull,
             num_sanity_val_steps=0,
             limit_val_batches=None if len(data.val_dataloader()) else 0,
             enable_checkpointing=False,

@@ -1,0 +1,143 @@
+"""Whether the rows that a task is given include some that it has seen, which are not kept.
+
+A task's marks are its few lowest row hashes: a random sample of its rows that does not depend on
+their order. Rows with few distinct values recur by chance, so only unlikely matches count.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import betainc
+from torch import Tensor
+
+from ldr.fitted.state import ModelState
+from ldr.ragged.tasks import Indices, Tasks
+
+Marks = NDArray[np.int32]
+"""[tasks, _MARKS], each task's in ascending order."""
+
+_MARKS, _NO_MARK = 8, np.iinfo(np.int32).max
+_FALSE_ALARMS = 1e-3  # of submissions, however many tasks they have
+_PRIOR_TWINS = 0.2  # so that a few rows which all differ do not prove that all rows do
+_SURVEYED_TASKS = 10_000
+_MOST_SUMS, _MOST_SEARCHES = 6_000_000, 1000
+
+
+def marks_of(tasks: Tasks) -> dict[str, Tensor]:
+    """As a model saves them."""
+    keys, lengths = _keys(tasks.owners, _shortened(_row_digests(tasks))), tasks.lengths
+    keys.sort()
+    marks = _unmarked(len(tasks))
+    for place, column in enumerate(marks.T):
+        having = lengths > place
+        column[having] = keys[tasks.offsets[:-1][having] + place] - _keys(np.flatnonzero(having), 0)
+    return {"marks": torch.from_numpy(marks)}
+
+
+def marks_after(
+    model: ModelState, given: Tasks, numbers: Indices, refitted: NDArray[np.bool_]
+) -> dict[str, Tensor]:
+    """Once the tasks with these numbers have learned from `given`, and the `refitted` no other."""
+    marks = np.r_[_saved(model), _unmarked(int((numbers >= len(model.tasks)).sum()))]
+    marks[numbers[refitted]] = _NO_MARK
+    marks[numbers] = np.sort(np.c_[marks[numbers], marks_of(given)["marks"].numpy()])[:, :_MARKS]
+    return {"marks": torch.from_numpy(marks)}
+
+
+def overlapping(model: ModelState, given: Tasks, numbers: Indices) -> NDArray[np.bool_]:
+    """Marks the tasks whose `given` rows include earlier ones. Any that has rows must be known."""
+    found, chosen = np.zeros(len(given), bool), np.flatnonzero(given.lengths)
+    if not len(chosen):
+        return found
+    given = replace(given, offsets=np.unique(given.offsets))
+    digests, saved = _row_digests(given), _saved(model)
+    hashes, marks = _shortened(digests), saved[numbers[chosen]]
+    recurring = np.isin(_keys(np.arange(len(given))[:, None], marks), _keys(given.owners, hashes))
+    matches, tried = recurring.sum(1), (marks != _NO_MARK).sum(1)
+
+    # A task from before there were marks has only the sum of its rows' digests.
+    rows, sums = (model.tasks[name].to_numpy()[numbers[chosen]] for name in ("rows", "digest"))
+    unmarked = np.flatnonzero((tried < rows.clip(max=_MARKS)) & (rows < given.lengths))
+    whole = _containing(digests, given.offsets, unmarked, rows, sums)
+    matches[whole] = tried[whole] = rows[whole]
+
+    if matches.any():
+        chance = -np.expm1(-given.lengths * _coincidence(model, saved, given, hashes))
+        tail = betainc(matches.clip(1), tried - matches + 1, chance)  # of a binomial
+        found[chosen] = (matches > 0) & (tail < _FALSE_ALARMS / len(given))
+    return found
+
+
+def _coincidence(model: ModelState, marks: Marks, given: Tasks, hashes: Marks) -> NDArray:
+    """For each task, the chance that two different rows are equal, from how often others are."""
+    marks, rows = marks[:_SURVEYED_TASKS], model.tasks["rows"].to_numpy()[:_SURVEYED_TASKS]
+    owners, places = np.nonzero(marks != _NO_MARK)
+    twins, pairs = _PRIOR_TWINS, 1.0
+    # In a wide table all tasks have the same rows, so only a task's own are compared.
+    apart = int(model.schema.layout.shares_rows)
+    for tasks, values, sizes in (
+        (owners, marks[owners, places], rows * (marks[:, 0] != _NO_MARK)),
+        (given.owners, hashes, given.lengths),
+    ):
+        twins += _twins(_keys(apart * tasks, values)).sum()
+        pairs += (sizes[tasks] - 1.0).sum() if apart else len(tasks) * (sizes.sum() - 1.0)
+    own = np.bincount(given.owners, _twins(_keys(given.owners, hashes)))
+    return np.maximum(twins / pairs, own / (given.lengths * (given.lengths - 1)).clip(1))
+
+
+def _twins(keys: Indices) -> Indices:
+    """How many others each one equals."""
+    _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[places] - 1
+
+
+def _containing(
+    digests: Indices, offsets: Indices, tasks: Indices, rows: Indices, sums: Indices
+) -> list[int]:
+    """Those of the `tasks` of which some `rows` digests have this sum, as far as time allows."""
+    found, allowed, lengths = [], _MOST_SUMS, np.diff(offsets)
+    fewer = np.minimum(rows, lengths - rows)  # the earlier rows, or the added ones
+    for task in tasks[np.lexsort((lengths[tasks], fewer[tasks]))][:_MOST_SEARCHES].tolist():
+        own, count = digests[offsets[task] : offsets[task + 1]], int(fewer[task])
+        if (allowed := allowed - math.comb(len(own), (count + 1) // 2)) < 0:
+            break
+        target = sums[[task]] if count == rows[task] else own.sum() - sums[[task]]
+        # Meeting in the middle takes the square root of the work.
+        first, second = _sums(own, (count + 1) // 2), target - _sums(own, count // 2)
+        first.sort()
+        second.sort()
+        if (first.take(first.searchsorted(second), mode="clip") == second).any():
+            found.append(task)
+    return found
+
+
+def _sums(values: Indices, count: int) -> Indices:
+    """Of every choice of so many values, with those that end sooner first."""
+    sums = np.zeros(1, np.int64)
+    for size in range(count):
+        sums = np.concatenate([sums[: math.comb(i, size)] + x for i, x in enumerate(values)])
+    return sums
+
+
+def _row_digests(tasks: Tasks) -> Indices:
+    return replace(tasks, offsets=np.arange(len(tasks.order) + 1)).digests()
+
+
+def _shortened(digests: Indices) -> Marks:
+    return (digests >> 32).astype(np.int32)
+
+
+def _keys(tasks: Indices, hashes: Marks | int) -> Indices:
+    """Which sort by task, and then by hash."""
+    return (tasks << 32) + hashes
+
+
+def _saved(model: ModelState) -> Marks:
+    return model.marks()["marks"].numpy() if model.marks else _unmarked(len(model.tasks))
+
+
+def _unmarked(tasks: int) -> Marks:
+    return np.full((tasks, _MARKS), _NO_MARK, np.int32)
