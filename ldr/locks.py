@@ -14,14 +14,15 @@ _LOCK, _QUEUE = ".lock", ".queue.lock"
 
 @contextmanager
 def locked(folder: Path, queue: bool = False) -> Iterator[None]:
-    """Hold `folder`, or refuse if another writer does. One that nothing is written in is not kept.
+    """Hold `folder`, or refuse if another writer does. It is not created for nothing.
 
     Writers that `queue` wait for one another, though not for the rest, which may take hours.
     """
     with ExitStack() as stack:
         try:
-            if not folder.exists():
-                stack.callback(_remove_if_empty, folder)
+            for each in (*reversed(folder.parents), folder):
+                if not each.exists():
+                    stack.callback(_remove_if_empty, each)
             if queue:
                 stack.enter_context(_holding(folder / _QUEUE, wait=True))
             stack.enter_context(_holding(folder / _LOCK, wait=False))

@@ -14,23 +14,30 @@ _EXHAUSTED = re.compile(
 )
 
 
+class _AdvisedError(LDRError):
+    """It has the remedy of the innermost work, which knows best."""
+
+
 @contextmanager
 def memory_advice(work: str, remedy: str) -> Iterator[None]:
     """Turns running out of memory into an error that names the remedy."""
     try:
         yield
-    except LDRError:
+    except _AdvisedError:
         raise
     except Exception as error:
         if not is_exhaustion(error):
             raise
         where = "GPU" if _on_gpu(error) else "machine"
-        raise LDRError(f"The {where} ran out of memory {work}. {remedy}") from error
+        said = f"{str(error).rstrip('.')}. " if isinstance(error, LDRError) else ""
+        raise _AdvisedError(f"{said}The {where} ran out of memory {work}. {remedy}") from error
 
 
 def is_exhaustion(error: BaseException) -> bool:
     """Whether the error, or its cause, is a lack of memory."""
-    if isinstance(error, MemoryError) or _on_gpu(error) or _EXHAUSTED.search(str(error)):
+    # Our own messages quote the user's text, which may say anything.
+    says_so = not isinstance(error, LDRError) and _EXHAUSTED.search(str(error))
+    if says_so or isinstance(error, MemoryError) or _on_gpu(error):
         return True
     return error.__cause__ is not None and is_exhaustion(error.__cause__)
 

@@ -11,7 +11,7 @@ from ldr.files import CHECKPOINT, PREVIOUS_RUN, expand, recover, remove, replaci
 from ldr.locks import locked
 
 CONFIG, METRICS, EVENTS, MODEL = "config.yaml", "metrics.json", "tensorboard", "model"
-HOLDOUT, REPORT, SOURCES = "holdout.csv", "adapted.csv", "sources.json"
+HOLDOUT, REPORT, SOURCES = "holdout.csv", "adapted.csv", "learned-from.json"
 BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
 _OF_TRAINING = (CHECKPOINT, EVENTS, HOLDOUT, *BUILT_IN_DATA.values())
 # The model is the last to be set aside and the first to be put back, so no kill hides it.

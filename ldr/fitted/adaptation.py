@@ -134,10 +134,10 @@ def _report(
         conditional = update.samples, update.solved.evidence, update.earlier
         factors[updated] = outliers.log_bayes_factors(model, *conditional)[updated]
     unusual = np.where(given.repeated, "", outliers.warnings(model, given.tasks, factors))
-    cases = [given.having("unchanged"), given.grown, given.overlapping]
-    repeats = np.array([_UNCHANGED, _GROWN, _OVERLAPPING, ""], object)[
-        np.select(cases, [0, 1, 2], 3)
-    ]
+    repeats = np.full(len(given.ids), "", object)
+    repeats[given.having("unchanged")] = _UNCHANGED
+    repeats[given.grown] = _GROWN
+    repeats[given.overlapping] = _OVERLAPPING
     _warn(given.ids, repeats, "")
     _warn(given.ids, unusual, " does not look like the others")
     repeats[given.repeated & given.having("replaced")] = _REPEATED

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import betainc
 from torch import Tensor
 
 from ldr.fitted.state import ModelState
@@ -28,7 +27,8 @@ _MOST_SUMS, _MOST_SEARCHES = 6_000_000, 1000
 
 def marks_of(tasks: Tasks) -> dict[str, Tensor]:
     """As a model saves them."""
-    keys, lengths = _keys(tasks.owners, _shortened(_row_digests(tasks))), tasks.lengths
+    hashes = _shortened(_row_digests(tasks))
+    keys, lengths = _keys(tasks.owners, hashes), tasks.lengths
     keys.sort()
     marks = _unmarked(len(tasks))
     for place, column in enumerate(marks.T):
@@ -66,8 +66,9 @@ def overlapping(model: ModelState, given: Tasks, numbers: Indices) -> NDArray[np
 
     if matches.any():
         chance = -np.expm1(-given.lengths * _coincidence(model, saved, given, hashes))
-        tail = betainc(matches.clip(1), tried - matches + 1, chance)  # of a binomial
-        found[chosen] = (matches > 0) & (tail < _FALSE_ALARMS / len(given))
+        # At most this likely by chance: the ways to choose the matches, times the chance of each.
+        tail = np.vectorize(math.comb)(tried, matches) * chance**matches
+        found[chosen] = tail < _FALSE_ALARMS / len(given)
     return found
 
 

@@ -165,7 +165,7 @@ def test_a_plan_pools_the_tables_of_many_added_rows(listed, monkeypatch):
     table(30, 8, seed=3).rename(columns={"label": "y"}).to_csv("many.csv", index=False)
     assert main([*adapting("many"), "data.label=y", "out=next"]) == 0
     if not listed:
-        Path("next/sources.json").unlink()
+        Path("next/learned-from.json").unlink()
     lengths = []
     monkeypatch.setattr("ldr.cli.plan.forecast", seen)
     assert main(["plan", "run=next"]) == 2 and lengths == [True] * 30
@@ -203,6 +203,15 @@ def test_every_command_explains_a_lack_of_memory(command, allocate, monkeypatch,
     words = ["run=run", "data.path=rows.csv"] * (command not in ("train", "bounds", "curves"))
     assert main([command, *words]) == 2
     assert "ran out of memory" in (said := capsys.readouterr().err) and "more memory" in said
+
+
+def test_a_reader_that_runs_out_of_memory_gets_the_remedy_too(monkeypatch, capsys):
+    def reading(*_):
+        raise ldr.LDRError("Cannot read a.csv: realloc failed") from MemoryError()
+
+    monkeypatch.setattr(inputs, "table", reading)
+    assert main(["adapt", "run=run", "data.path=a.csv"]) == 2 and not Path("runs").exists()
+    assert "realloc failed. The machine ran out of memory" in capsys.readouterr().err
 
 
 def test_another_projects_slurm_checkpoint_is_ignored(monkeypatch):
