@@ -13,13 +13,14 @@ from ldr.data.batching import BatchStream
 from ldr.data.digits import digits
 from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
-from ldr.inference.heads import POSTERIORS
+from ldr.inference.heads import POSTERIORS, HeadInference
 from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
-from ldr.likelihoods import LIKELIHOODS
+from ldr.likelihoods import LIKELIHOODS, likelihood_class
 from ldr.nn.network import Network
 from ldr.training.step import log_posterior, step
-from tests.inference.kernels.problems import DEGENERATE, assert_same, regression
+from tests.inference.kernels.problems import DEGENERATE, ONE_HEAD, assert_same, posed, regression
+from tests.outcomes import SETTINGS, simulate
 from tests.support import (
     fit,
     head_for,
@@ -61,28 +62,45 @@ def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, leng
         torch.cuda.set_sync_debug_mode("default")
 
 
+def by_kernel(posterior, problem):
+    there = tree_map_only(torch.Tensor, torch.Tensor.cuda, problem)
+    found = solver.solve(solver.variant(posterior, there), there, 3)
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
+
+
 @HEADS
-@pytest.mark.parametrize("shape", [(300, 32, 17), (40, 5, 29), (7, 60, 30), (3, 1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(300, 32, 17), (40, 5, 29), (7, 60, 30), (3, 1, 1), (9, 500, 20), (20, 70, 52)]
+)
 def test_the_kernel_equals_the_reference(head, shape):
-    (posterior, likelihood), device = head, torch.device("cuda")
+    posterior, likelihood = head
     for case in ("", *DEGENERATE):
         problem = regression(likelihood, *shape, case)
-        there = tree_map_only(torch.Tensor, lambda x: x.to(device), problem)
-        found = solver.solve(solver.variant(posterior, there), there, 3)
-        found = tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
-        assert_same(found, POSTERIORS[posterior](problem, 3), problem, 1e-3)
+        assert_same(by_kernel(posterior, problem), POSTERIORS[posterior](problem, 3), problem, 1e-3)
 
 
-@pytest.mark.parametrize("numeric", [False, True])
-def test_the_default_model_runs_the_kernel_in_its_graphs_and_learns_as_with_torch(numeric, caplog):
-    frame, scores = table(400, 32, numeric), {}
+@pytest.mark.parametrize("posterior", ["laplace", "variational"])
+@pytest.mark.parametrize("name", ONE_HEAD)
+def test_the_kernel_solves_every_likelihood_with_one_head(name, posterior):
+    problem = posed(likelihood_class(name)(), 300, 70, 9)
+    found = by_kernel(posterior, problem)
+    expected = HeadInference(problem.likelihood, posterior).reference(problem, 3)
+    assert_same(found, expected, problem, 1e-6)
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_the_default_model_runs_in_graphs_and_learns_as_with_torch(name, caplog):
+    (frame, _), scores = simulate(name, np.random.default_rng(0), tasks=400, rows=24), {}
     for choice in ("torch", "auto"):
         USED.clear()
         module = ldr.LDRModule(solver=choice)
-        fitter, data = trainer(300, **ONE_GPU), ldr.TaskDataModule(frame)
+        fitter = trainer(300, **ONE_GPU)
+        data = ldr.TaskDataModule(frame, likelihood=name, **SETTINGS.get(name, {}))
         fitter.fit(module, data)
         scores[choice] = fitter.test(module, data, verbose=False)[0]["test/log_loss"]
-    assert sorted(USED) == ["the Triton kernel"] and data.stream.per_pass == 1
+    assert ("the Triton kernel" in USED) == (name in ONE_HEAD) and data.stream.per_pass == 1
+    assert ("torch" in USED) == (name not in ONE_HEAD)
     assert "eagerly" not in caplog.text and "takes over" not in caplog.text
     assert scores["auto"] == pytest.approx(scores["torch"], abs=0.01)
 

@@ -108,7 +108,7 @@ def test_what_is_public_has_a_docstring():
         for path, tree in trees.items()
         for name in undocumented(tree, documented)
         if not name.startswith(
-            ("Vector.", "Tangent.")
+            ("Vector.", "Tangent.", "Symbol.")
         )  # whose methods are torch's of the same names
     ]
     assert missing == []

@@ -9,12 +9,11 @@ from scipy import integrate, stats
 from torch.autograd import gradcheck
 
 from ldr.inference.heads import Design, HeadInference
-from ldr.inference.regression import pose
 from ldr.likelihoods import LIKELIHOODS, likelihood_class, likelihood_from_json
 from ldr.likelihoods.mixture import NormalMixture
 from ldr.nn.gradient import evidence_gradient
 from ldr.nn.prior import ModelPrior
-from tests.inference.kernels.problems import assert_same
+from tests.inference.kernels.problems import assert_same, posed, problem_of
 from tests.support import medians, network, on_torch, ragged, simulated, some_extras
 
 EVERY = [likelihood_class(name)() for name in LIKELIHOODS]
@@ -31,20 +30,6 @@ def log_prob(likelihood, z, labels, extras):
     ones = torch.ones_like(labels)
     targets, constant = likelihood.targets(labels, ones, medians(likelihood), extras)
     return (targets.weight * likelihood.log_prob(z, targets) + constant).view_as(z)
-
-
-def problem_of(likelihood, tasks, rows, size):
-    """Features, labels, row weights that are zero for padding, extras and shared weights."""
-    features = torch.randn(1, tasks, rows, size, dtype=torch.float64) / size**0.5
-    labels = simulated(likelihood, 2 * features[0].sum(-1))
-    extras = some_extras(likelihood, labels)
-    mask = extras["weight"] * (torch.rand(tasks, rows) < 0.8)
-    mask[:, 0] = 1
-    weights = medians(likelihood) | {
-        "head.mean": torch.randn(1, *likelihood.base_logits.shape, size, dtype=torch.float64),
-        "head.factor": 0.8 * torch.eye(size, dtype=torch.float64)[None],
-    }
-    return features, labels, mask, extras, weights
 
 
 @over(EVERY)
@@ -133,9 +118,7 @@ def test_the_predictive_density_is_the_integral_over_the_logit(likelihood, mean,
 @POSTERIORS
 @pytest.mark.parametrize("shape", [(40, 12, 5), (20, 3, 9), (2, 300, 4)])
 def test_the_kernels_solve_it_as_torch_does(likelihood, posterior, shape):
-    features, labels, mask, extras, weights = problem_of(likelihood, *shape)
-    problem, _ = pose(likelihood, *Design.of(features, weights)[:2], labels, mask, weights, extras)
-    inference = HeadInference(likelihood, posterior)
+    problem, inference = posed(likelihood, *shape), HeadInference(likelihood, posterior)
     compiled = inference.solver_on(torch.device("cpu"))
     assert_same(compiled(problem, 3), inference.reference(problem, 3), problem, 1e-6)
     found, expected = compiled(problem, None), inference.reference(problem, None)

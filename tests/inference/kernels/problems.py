@@ -2,10 +2,13 @@
 
 import torch
 
+from ldr.inference.heads import Design
 from ldr.inference.regression import pose
-from ldr.likelihoods import likelihood_class
+from ldr.likelihoods import LIKELIHOODS, likelihood_class
+from tests.support import medians, simulated, some_extras
 
 METHODS = [("laplace", "bernoulli"), ("variational", "bernoulli"), ("laplace", "gaussian")]
+ONE_HEAD = [name for name in LIKELIHOODS if likelihood_class(name)().outputs == 1]
 DEGENERATE = (
     "all 0",
     "all 1",
@@ -64,6 +67,26 @@ def regression(likelihood, heads, rows, size, case="", dtype=torch.float32, nois
     return pose(likelihood_class(likelihood)(), offset[None], design[None], labels, mask, weights)[
         0
     ]
+
+
+def problem_of(likelihood, tasks, rows, size):
+    """Features, labels, row weights that are zero for padding, extras and shared weights."""
+    features = torch.randn(1, tasks, rows, size, dtype=torch.float64) / size**0.5
+    labels = simulated(likelihood, 2 * features[0].sum(-1))
+    extras = some_extras(likelihood, labels)
+    mask = extras["weight"] * (torch.rand(tasks, rows) < 0.8)
+    mask[:, 0] = 1
+    weights = medians(likelihood) | {
+        "head.mean": torch.randn(1, *likelihood.base_logits.shape, size, dtype=torch.float64),
+        "head.factor": 0.8 * torch.eye(size, dtype=torch.float64)[None],
+    }
+    return features, labels, mask, extras, weights
+
+
+def posed(likelihood, *shape):
+    """The regression of `problem_of`, in float64."""
+    features, labels, mask, extras, weights = problem_of(likelihood, *shape)
+    return pose(likelihood, *Design.of(features, weights)[:2], labels, mask, weights, extras)[0]
 
 
 def assert_same(found, expected, problem, tolerance):

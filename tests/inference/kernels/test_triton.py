@@ -3,22 +3,37 @@
 import os
 import time
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ldr.inference.heads import POSTERIORS
+from ldr.inference.heads import POSTERIORS, HeadInference
 from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver, trial
-from tests.inference.kernels.problems import DEGENERATE, METHODS, assert_same, regression
+from ldr.likelihoods import likelihood_class
+from tests.inference.kernels.problems import (
+    DEGENERATE,
+    METHODS,
+    ONE_HEAD,
+    assert_same,
+    posed,
+    regression,
+)
 from tests.support import python
 
 NEEDS_TRITON = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
 
-def interpreted(posterior, likelihood):
+def interpret(call):
     """In a process of its own, because the interpreter is chosen when Triton is imported."""
-    shapes = [(2, 1, 1), (3, 32, 17), (2, 5, 32), (2, 60, 29), (2, 100, 9)]
+    pytest.importorskip("triton", "3.7", "an older interpreter cannot loop under NumPy 2.4")
+    code = f"from {__name__} import *; {call}"
+    assert python("-c", code, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == ""
+
+
+def shapes_and_degenerate_tasks(posterior, likelihood):
+    shapes = [(2, 1, 1), (3, 32, 17), (2, 5, 32), (2, 60, 29), (2, 150, 9)]
     problems = [(regression(likelihood, *s, seed=i), 1 + i % 4) for i, s in enumerate(shapes)]
     problems += [(regression(likelihood, 2, 12, 7, case), 3) for case in DEGENERATE]
     problems += [(regression(likelihood, 2, *s, noise=1e-4), 3) for s in ((20, 9), (5, 20))]
@@ -31,45 +46,64 @@ def interpreted(posterior, likelihood):
     assert found.info.tolist() == [0, 1] and found.evidence[0].isfinite()
 
 
+def every_likelihood(posterior):
+    torch.manual_seed(0)
+    for name in ONE_HEAD:
+        problem = posed(likelihood_class(name)(), 2, 70, 5)
+        found = solver.solve(solver.variant(posterior, problem), problem, 3)
+        expected = HeadInference(problem.likelihood, posterior).reference(problem, 3)
+        assert_same(found, expected, problem, 1e-7)
+        torch.testing.assert_close(found.logits, expected.logits)
+
+
 @pytest.mark.slow
-@NEEDS_TRITON
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_it_equals_the_reference_in_the_interpreter(method):
-    call = f"from {__name__} import interpreted; interpreted{method}"
-    assert python("-c", call, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == ""
+    interpret(f"shapes_and_degenerate_tasks{method}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("posterior", ["laplace", "variational"])
+def test_it_takes_its_formulas_from_each_likelihood(posterior):
+    interpret(f"every_likelihood({posterior!r})")
 
 
 @pytest.mark.slow
 @NEEDS_TRITON
 @pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="the interpreter compiles nothing")
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("shape", [(32, 17), (64, 32)], ids=["usual", "long"])
-@pytest.mark.parametrize(("posterior", "likelihood"), METHODS)
-def test_it_compiles(posterior, likelihood, shape, architecture, monkeypatch, tmp_path):
-    import triton
+@pytest.mark.parametrize(
+    ("posterior", "name"), [*METHODS, ("laplace", "student"), ("variational", "weibull")]
+)
+def test_it_compiles(posterior, name, architecture, monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
 
     from ldr.inference.kernels.cuda.kernel import solve_heads
 
+    card = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    monkeypatch.setattr(driver, "_active", card)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    chosen = solver.variant(posterior, regression(likelihood, 1, *shape))
-    floats = f"*fp{8 * chosen.dtype.itemsize}"
-    types = {name: floats if name.endswith("_at") else "i32" for name in solve_heads.arg_names}
-    types |= {"info_at": "*i32", "tolerance": "fp32"} | dict.fromkeys(chosen.constants, "constexpr")
-    source = triton.compiler.ASTSource(solve_heads, types, chosen.constants)
-    target, options = GPUTarget("cuda", architecture, 32), {"num_warps": chosen.warps}
-    built = triton.compile(source, target=target, options=options)
+    single = name == "bernoulli"
+    problem = regression(name, 1, 32, 17) if single else posed(likelihood_class(name)(), 1, 32, 17)
+    given = solver.arguments(solver.variant(posterior, problem), problem, 3)
+    built = solve_heads.warmup(**given, grid=(1,))
     assert built.asm["cubin"] and f".target sm_{architecture}" in built.asm["ptx"]
     assert built.metadata.shared <= 1 << 16
     products = [line for line in built.asm["ttir"].splitlines() if "tt.dot " in line]
     assert products and all("tf32x3" in line or "tf32" not in line for line in products)
 
 
-def test_a_head_that_would_not_fit_on_the_chip_has_no_variant():
-    fitting = [(128, 32), (64, 64), (1, 64), (256, 16)]
-    for shape in [*fitting, (129, 32), (65, 64), (1, 65)]:
-        chosen = solver.variant("variational", regression("bernoulli", 1, *shape))
-        assert (chosen is not None) == (shape in fitting)
+def test_only_a_head_that_fits_on_the_chip_has_a_variant():
+    def variant(*shape):
+        return solver.variant("variational", regression("bernoulli", 1, *shape))
+
+    assert variant(5000, 64) and variant(1, 64) and not variant(1, 65)
+    assert not solver.variant("variational", posed(likelihood_class("categorical")(), 1, 4, 3))
 
 
 def right(chosen, problem, steps):

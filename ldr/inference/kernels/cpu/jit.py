@@ -20,7 +20,7 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 # The kernels also take constants from the reference code beside them.
 _HERE = Path(__file__).parent
 _FILES = [*_HERE.glob("*.py"), *_HERE.parents[1].glob("*.py")]
-_FILES.append(_HERE.parents[2] / "likelihoods" / "mixture.py")
+_FILES += [_HERE.parent / "polynomials.py", _HERE.parents[2] / "likelihoods" / "mixture.py"]
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_FILES))).hexdigest()
 
 

@@ -6,15 +6,14 @@ it. The elementary functions are here too, because LLVM would call libm once for
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
-from numpy.polynomial import Chebyshev, Polynomial
-from scipy.special import erfcx
+
+from ldr.inference.kernels.polynomials import erfcx_ratio, log1p_ratio, polynomial, tail_ratio
 
 _FEATURES = numba.config.CPU_FEATURES
 AVX512 = "+avx512f" in (
@@ -160,22 +159,22 @@ class Vector:
 
     def normal_cdf(self) -> "Vector":
         distance = self.abs().clamp(max=_FURTHEST)
-        ratio = (4 / (4 + distance) - 0.65)._approximate(_tail_ratio, 0.35, 13)
+        ratio = (4 / (4 + distance) - 0.65)._approximate(tail_ratio, 0.35, 13)
         tail = (-0.5 * self * self).exp() * ratio
         return tail.where(self < 0, 1 - tail)
 
     def special_erfcx(self) -> "Vector":
         """Of a number that is not negative."""
         near = 3 / (3 + self)
-        return near * (near - 0.5)._approximate(_erfcx_ratio, 0.5, 9 if self.single else 17)
+        return near * (near - 0.5)._approximate(erfcx_ratio, 0.5, 9 if self.single else 17)
 
     def _log1p_of_fraction(self) -> "Vector":
         """For numbers between zero and one."""
-        return self * (self - 0.5)._approximate(_log1p_ratio, 0.5, 8 if self.single else 19)
+        return self * (self - 0.5)._approximate(log1p_ratio, 0.5, 8 if self.single else 19)
 
     def _approximate(self, function: Callable[..., Any], radius: float, degree: int) -> "Vector":
         """The function by a polynomial, for arguments within `radius` of zero."""
-        coefficients, square = _polynomial(function, radius, degree), self.square()
+        coefficients, square = polynomial(function, radius, degree), self.square()
 
         def horner(terms: Sequence[float]) -> Vector:
             total = self.like(terms[-1])
@@ -208,24 +207,3 @@ class Vector:
 
     def _from_bits(self, bits: ir.Value) -> "Vector":
         return Vector(self.builder, self.builder.bitcast(bits, self.value.type))
-
-
-def _log1p_ratio(centred: np.ndarray) -> np.ndarray:
-    return np.log1p(centred + 0.5) / (centred + 0.5)
-
-
-def _erfcx_ratio(centred: np.ndarray) -> np.ndarray:
-    return erfcx(3 / (centred + 0.5) - 3) / (centred + 0.5)
-
-
-def _tail_ratio(centred: np.ndarray) -> np.ndarray:
-    """Phi(-x) exp(x^2 / 2), which is smooth in 4 / (4 + x)."""
-    distances = 4 / (centred + 0.65) - 4
-    return np.array([math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / 2 for x in distances])
-
-
-@cache
-def _polynomial(function: Callable[..., Any], radius: float, degree: int) -> list[float]:
-    """Interpolation at Chebyshev points, which is within a few bits of the best approximation."""
-    series = Chebyshev.interpolate(function, degree, (-radius, radius))
-    return [float(term) for term in series.convert(kind=Polynomial).coef]

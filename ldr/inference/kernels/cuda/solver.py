@@ -8,55 +8,60 @@ import torch
 from torch import Tensor
 
 from ldr.inference.line_search import LENGTHS
-from ldr.inference.regression import Regression, Solution
-from ldr.inference.variational import TOLERANCE, TRAINING_ORDER
+from ldr.inference.regression import Logits, Regression, Solution
+from ldr.inference.variational import TRAINING_ORDER
 from ldr.likelihoods import quadrature
-from ldr.likelihoods.bernoulli import Bernoulli
-from ldr.likelihoods.gaussian import Gaussian
+from ldr.likelihoods.base import Likelihood
 
 _NARROWEST, _WIDEST = 16, 64
-_MOST_BYTES = 1 << 14  # of a padded design; twice this needs more shared memory than most GPUs have
+_HEIGHT = 32
+_MOST_ENTRIES = 1 << 30  # the kernel indexes a design in 32 bits
 
 
 class Variant(NamedTuple):
     """What the kernel is compiled for."""
 
-    likelihood: str
-    variational: bool
+    likelihood: type[Likelihood]
+    method: str
     height: int
     width: int
+    """Of a tile."""
+    warps: int
     dtype: torch.dtype
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        """The kernel's compile-time arguments."""
-        return {name: value for name, value in self._asdict().items() if name != "dtype"}
-
-    @property
-    def warps(self) -> int:
-        """As few as have registers for the matrices, so that many heads run side by side."""
-        matrix_bytes = max(self.height, self.width) * self.width * self.dtype.itemsize
-        return min(max(matrix_bytes >> 11, 1), 8)
 
 
 def variant(posterior: str, problem: Regression) -> Variant | None:
-    """None if the kernel lacks this likelihood, or a head would not fit on the chip."""
+    """None if a task has several heads, or a head's matrix would not fit on the chip."""
     likelihood, design = problem.likelihood, problem.design
-    height, width = (max(1 << (side - 1).bit_length(), _NARROWEST) for side in design.shape[1:])
-    fits = width <= _WIDEST and max(height, width) * width * design.itemsize <= _MOST_BYTES
-    if not fits or type(likelihood) not in (Bernoulli, Gaussian):
+    width = max(1 << (design.shape[2] - 1).bit_length(), _NARROWEST)
+    if width > _WIDEST or likelihood.outputs > 1 or design.numel() > _MOST_ENTRIES:
         return None
-    variational = posterior == "variational" and not likelihood.quadratic
-    return Variant(type(likelihood).__name__, variational, height, width, design.dtype)
+    method = "variational" if posterior == "variational" and not likelihood.quadratic else "laplace"
+    method = "robust" if likelihood.task_noise else method
+    warps = min(max(width * width * design.itemsize >> 11, 2), 8)
+    return Variant(type(likelihood), method, _HEIGHT, width, warps, design.dtype)
 
 
 def solve(chosen: Variant, problem: Regression, steps: int) -> Solution:
     """Launch a program for each head. Nothing waits for the host."""
     from ldr.inference.kernels.cuda.kernel import solve_heads  # not every platform has Triton
 
-    likelihood, (value, weight, _), offset, design = problem
+    given = arguments(chosen, problem, steps)
+    with torch.cuda.device_of(problem.design):
+        solve_heads[(len(problem.design),)](**given)
+    *fields, mean, variance, moved, noise = given["out"]
+    noise = noise if problem.likelihood.task_noise else None
+    return Solution._make([*fields, Logits(mean, variance, moved), noise])
+
+
+def arguments(chosen: Variant, problem: Regression, steps: int) -> dict[str, Any]:
+    """Those of the kernel, with room for its results."""
+    from ldr.inference.kernels.cuda.formulas import compiled
+    from ldr.inference.kernels.cuda.newton import Results
+
+    likelihood, (value, weight, extras), offset, design = problem
     heads, rows, size = design.shape
-    solution = Solution(
+    out = Results(
         mean=design.new_empty(heads, size),
         curvature=design.new_empty(heads, rows),
         evidence=design.new_empty(heads),
@@ -65,25 +70,35 @@ def solve(chosen: Variant, problem: Regression, steps: int) -> Solution:
         weight_gradient=design.new_empty(heads, rows),
         residual=design.new_empty(heads),
         info=design.new_empty(heads, dtype=torch.int32),
+        logit_mean=design.new_empty(heads, rows),
+        logit_variance=design.new_empty(heads, rows),
+        logit_moved=design.new_empty(heads, rows),
+        noise=design.new_empty(heads, 2),
     )
-    given = (x.detach().contiguous() for x in (value, weight, offset, design))
-    sizes = rows, size, 1 if likelihood.quadratic else steps
-    with torch.cuda.device_of(design):
-        solve_heads[(heads,)](
-            *given,
-            _table(design.device, design.dtype),
-            *(x for x in solution if x is not None),
-            *sizes,
-            TOLERANCE / 10,
-            **chosen.constants,
-            num_warps=chosen.warps,
-        )
-    return solution
+    formulas = compiled(chosen.likelihood, len(extras))
+    return {
+        "offset": offset.detach().contiguous(),
+        "weight": weight.detach().contiguous(),
+        "targets": tuple(x.detach().contiguous() for x in (value, *extras)),
+        "design": design.detach().contiguous(),
+        "table": _table(design.device, design.dtype),
+        "scratch": design.new_empty(heads, rows),
+        "out": out,
+        "rows": rows,
+        "size": size,
+        "steps": 1 if likelihood.quadratic else steps,
+        # Given its rows' precisions, a robust head is a Gaussian one.
+        "likelihood": formulas._replace(quadratic=True) if likelihood.task_noise else formulas,
+        "method": chosen.method,
+        "height": chosen.height,
+        "width": chosen.width,
+        "num_warps": chosen.warps,
+        "num_stages": 1,
+    }
 
 
 @cache
 def _table(device: torch.device, dtype: torch.dtype) -> Tensor:
     rule = quadrature.rule(TRAINING_ORDER).T
-    lengths = np.pad(LENGTHS, (0, 8 - len(LENGTHS)), "edge")
-    table = np.r_[np.pad(rule, ((0, 0), (0, 16 - rule.shape[1]))).ravel(), lengths]
+    table = np.r_[np.pad(rule, ((0, 0), (0, 16 - rule.shape[1]))).ravel(), 0, LENGTHS]
     return torch.tensor(table, device=device, dtype=dtype)

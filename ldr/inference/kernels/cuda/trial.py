@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _COMPARED = ("mean", "evidence", "offset_gradient", "design_gradient", "weight_gradient")
 _TOLERANCE = 0.005  # relative: float32 under a wide prior, with sums in another order
 _TIMINGS = 3
+_LONG_TASK = 1024  # rows
 
 
 class Trials:
@@ -26,7 +27,7 @@ class Trials:
     """
 
     def __init__(self) -> None:
-        self.verdicts: dict[Variant, bool] = {}
+        self.verdicts: dict[tuple[Variant, int], bool] = {}
         self._broken = self._warned = False
 
     def solve(
@@ -38,9 +39,11 @@ class Trials:
         by_torch, chosen = partial(reference, problem, steps), solver.variant(posterior, problem)
         if chosen and not self._broken:
             by_kernel = partial(solver.solve, chosen, problem, steps)
-            if chosen not in self.verdicts:
-                self.verdicts[chosen] = self._passes(by_kernel, by_torch, problem.design.device)
-            if self.verdicts[chosen]:
+            # One program takes all of a head's rows, so torch may be faster on very long tasks.
+            case = chosen, (problem.design.shape[1] // _LONG_TASK).bit_length()
+            if case not in self.verdicts:
+                self.verdicts[case] = self._passes(by_kernel, by_torch, problem.design.device)
+            if self.verdicts[case]:
                 USED.add("the Triton kernel")
                 return by_kernel()
         USED.add("torch")
