@@ -15,6 +15,8 @@ from ldr.likelihoods import AUTO, LIKELIHOODS
 
 P = ParamSpec("P")
 
+MISSING_TASK = ("refuse", "skip")
+
 
 def setting(default: Any, about: str, **rules: Any) -> Any:
     """A field of a class of settings. Its `rules` may be:
@@ -146,6 +148,7 @@ class ColumnSettings:
     label: str = verbatim("label", "the column to predict")
     labels: list[str] | None = verbatim(None, "[a,b]: a label column for each task")
     classes: str | None = verbatim(None, "a column of classes, each of which is a task")
+    missing_task: str = _choice("what to do with rows that have no task id", *MISSING_TASK)
     split: str | None = verbatim(None, "the column of train/val/test; `split` if present")
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")

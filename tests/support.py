@@ -181,3 +181,11 @@ def python(*words, **variables):
     done = subprocess.run(command, capture_output=True, text=True, env=variables, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def sites(rows=240, seed=0):
+    """Six numbered tasks whose numeric labels lie one apart, with noise of s.d. 0.2."""
+    rng = np.random.default_rng(seed)
+    task, x = 101 + np.arange(rows) % 6, rng.standard_normal(rows)
+    label = x + task - 101 + 0.2 * rng.standard_normal(rows)
+    return pd.DataFrame({"task": task, "x": x, "label": label})

@@ -32,7 +32,8 @@ def run(config: Predict) -> None:
             predictions.to_parquet(draft, index=False)
         else:
             packing: Literal["gzip"] | None = "gzip" if out.suffix == ".gz" else None
-            predictions.to_csv(draft, index=False, sep=_separator(out), compression=packing)
+            marks = {"sep": _separator(out), "quoting": terminal.quoting(predictions)}
+            predictions.to_csv(draft, index=False, compression=packing, **marks)
 
     terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")
     if reading.layout.exclusive:

@@ -6,8 +6,9 @@ from ldr import launcher
 from ldr.cli.settings import Train
 from ldr.cli.terminal import item
 from ldr.data.dataset import TaskDataset
+from ldr.data.encoding import times
 from ldr.data.encoding.array import ArrayInput
-from ldr.data.encoding.columns import Category
+from ldr.data.encoding.category import Category, Rank
 from ldr.data.schema import Feature
 from ldr.errors import listing
 from ldr.fitted.model import FittedModel
@@ -21,9 +22,12 @@ def data(dataset: TaskDataset, source: str | None) -> None:
         for name, rows in dataset.splits.items()
     ]
     layout = dataset.schema.layout
-    lacking = (
-        "label" + " or no weight" * bool(layout.weight) + " or no trials" * bool(layout.trials)
-    )
+    needs = {
+        "task id": layout.missing_task == "skip",
+        "weight": layout.weight,
+        "trials": layout.trials,
+    }
+    lacking = " or no ".join(["label", *filter(needs.get, needs)])
     skipped = f"; skipped {dataset.unlabelled:,} with no {lacking}" if dataset.unlabelled else ""
     item("Read", f"{source}: {', '.join(counts)} rows{skipped}")
     fewest, most = dataset.train.lengths.min(), dataset.train.lengths.max()
@@ -76,4 +80,8 @@ def _kind(feature: Feature) -> str:
         return f"array of {' x '.join(map(str, feature.shape))}"
     if isinstance(feature, Category):
         return "also read as codes" if feature.coded else "categorical"
+    if isinstance(feature, Rank):
+        return "in order"
+    if feature.date_format == times.DURATION:
+        return "durations or times of day"
     return "dated" if feature.date_format else "numeric"

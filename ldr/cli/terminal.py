@@ -1,5 +1,6 @@
 """What the commands print. Users' text is never read as markup."""
 
+import csv
 import io
 import json
 import logging
@@ -61,7 +62,14 @@ def as_csv(by_task: "pd.DataFrame") -> str:
     ids = by_task["task"]
     formulas = ids.str.match(r"[=+@-]") & ~ids.str.fullmatch(r"[+-][\d.]+")
     safe = by_task.assign(task=ids.mask(formulas, "'" + ids))
-    return safe.to_csv(index=False, lineterminator="\n")
+    return safe.to_csv(index=False, lineterminator="\n", quoting=quoting(safe))
+
+
+def quoting(frame: "pd.DataFrame") -> Any:
+    """Python's writer leaves a carriage return bare, and readers take that for a row's end."""
+    texts = [frame.columns, *(cells for _, cells in frame.items() if cells.dtype.kind == "O")]
+    returns = any(cells.astype(str).str.contains("\r", regex=False).any() for cells in texts)
+    return csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
 
 
 def overrides(key: str, value: Any) -> list[str]:

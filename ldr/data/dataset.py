@@ -10,8 +10,10 @@ import pandas as pd
 from ldr.data.examples import Examples, distinct
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
-from ldr.data.schema import Schema, fit_features, labels_of
+from ldr.data.schema import Schema, labels_of
+from ldr.data.selection import fit_features
 from ldr.data.table import Table
+from ldr.data.values import id_keys, lookalikes
 from ldr.errors import LDRError
 from ldr.likelihoods.choice import choose
 from ldr.ragged.tasks import Tasks
@@ -51,7 +53,8 @@ def prepare(
     An earlier run's `schema` is used as it is, and the tasks that it has `seen` are not held out.
     """
     layout = schema.layout if schema else layout_of(**values(settings, Layout)).resolved(table)
-    examples = layout.examples(table)
+    examples = layout.examples(table).spelt_as(seen)
+    examples = examples.spelt_as(distinct(examples.tasks[examples.for_training]))
     apart = held_out(examples, settings.holdout_tasks, settings.seed, seen)
     layout.check(settings, examples.tasks[apart])
     splits = examples.where(~apart).by_split()
@@ -60,6 +63,11 @@ def prepare(
         kind = "labelled rows whose split is train" if splits else "labelled rows"
         raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
     ids, left_out = distinct(rows.tasks), dict[str, str]()
+    if alike := lookalikes(ids, id_keys):
+        log.warning(
+            f"{table.source}: {alike[0]!r} and {alike[1]!r} are two tasks, though they may be one "
+            "value that was written in two ways. If they are one, spell them alike."
+        )
     splits = layout.scorable(splits, ids)
     if schema is None:
         layout.reserved(table)  # which refuses a column with two roles
@@ -80,7 +88,9 @@ def prepare(
         tasks = schema.tasks(part, numbers, len(ids) + 1, warn=False)
         return replace(tasks, order=tasks.order[: tasks.offsets[-2]], offsets=tasks.offsets[:-1])
 
-    train, holdout = encoded(rows), examples.where(apart)
+    # Taking no rows still costs time by the column.
+    bare = replace(examples, table=replace(examples.table, frame=examples.table.frame.iloc[:, :0]))
+    train, holdout = encoded(rows), (examples if apart.any() else bare).where(apart)
     if len(holdout):
         encoded(holdout)
     if "weight" in train.extras and (usual := train.extras["weight"].mean()) > _HEAVY_WEIGHT:

@@ -1,11 +1,13 @@
 """Labelled cells of a table, in one form whatever its layout."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ldr.data import values
 from ldr.data.table import Table
 
 SPLIT_NAMES = ("all", "train", "val", "test")
@@ -46,6 +48,10 @@ class Examples:
         rows = (used.cumsum() - 1)[self.rows[chosen]]
         labels, splits = self.labels.where(chosen), self.splits[chosen]
         return Examples(self.table.where(used), rows, self.tasks[chosen], labels, splits)
+
+    def spelt_as(self, known: Iterable[str]) -> "Examples":
+        """A task that is among the `known` takes that spelling of its id."""
+        return replace(self, tasks=values.respelt(known, self.tasks))
 
     def by_split(self) -> dict[str, "Examples"]:
         """The splits that have any, the one for training first."""

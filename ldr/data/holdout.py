@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from ldr.data import values
 from ldr.data.examples import Examples, distinct
 from ldr.errors import LDRError, listing
 
@@ -33,7 +35,8 @@ def held_out(
             )
         chosen = list(new[order[:count]])
     else:
-        chosen = [str(task) for task in holdout]  # type: ignore[union-attr]
+        named = pd.Index(map(values.spell, holdout))  # type: ignore[arg-type]
+        chosen = list(values.respelt(distinct(examples.tasks), named))
         if unknown := sorted(set(chosen) - set(distinct(examples.tasks))):
             raise LDRError(f"data.holdout_tasks lists {listing(unknown)}, which are not tasks.")
         if known := sorted(set(chosen) & set(seen)):

@@ -10,27 +10,28 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ldr.data import limits
 from ldr.data.encoding.array import ArrayInput
-from ldr.data.encoding.columns import Category, Numeric, fit_codes, fit_feature
+from ldr.data.encoding.category import Category, Rank
+from ldr.data.encoding.numeric import Numeric
 from ldr.data.examples import Examples
 from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.layouts.base import Query
+from ldr.data.matrix import Matrix
 from ldr.data.storage import allocate
 from ldr.data.table import Table
-from ldr.errors import LDRError, listing
+from ldr.errors import LDRError, counted, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
 from ldr.likelihoods.labels import Labels
 from ldr.ragged.tasks import Indices, Tasks
-from ldr.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
 
-Feature = Numeric | Category | ArrayInput
+Feature = Numeric | Category | Rank | ArrayInput
 
-_KINDS = {"numeric": Numeric, "category": Category, "array": ArrayInput}
+_KINDS = {"numeric": Numeric, "category": Category, "rank": Rank, "array": ArrayInput}
+_MOST_WARNINGS = 5
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Schema:
     likelihood: Likelihood
     decimal: str
     """The training table's decimal mark, for later tables that do not show theirs."""
+    matrix: Matrix | None = None
+    """If an estimator made the table, the X that it was made from."""
 
     @property
     def owners(self) -> tuple[int, ...]:
@@ -64,6 +67,9 @@ class Schema:
 
     def read(self, source: Source, decimal: str | None = None) -> Table:
         """A later table, which need have no labels."""
+        if self.matrix:
+            given = self.matrix.named(source), self.matrix.header, decimal, self.decimal
+            return self.matrix.with_tasks(read_table(*given))
         header = self.layout.header_to_predict([feature.name for feature in self.features])
         shape = tuple(self.array.shape) if self.array else ()
         return read_table(source, header, decimal, self.decimal, shape)
@@ -81,18 +87,16 @@ class Schema:
         return replace(self, layout=layout)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
-        """[rows, inputs]. It may `warn` of levels that training never saw."""
+        """[rows, inputs]. It may `warn` of values that are unlike those of training."""
         inputs = allocate(len(table), sum(feature.width for feature in self.features))
-        start = 0
+        start, warnings, names = 0, [], {feature.name for feature in self.features}
         for feature in self.features:
-            column = self._locate(feature, table)
-            unknown = feature.encode(table, column, inputs[:, start : start + feature.width])
+            column = self._locate(feature, table, names)
+            if warning := feature.encode(table, column, inputs[:, start : start + feature.width]):
+                warnings.append((column, warning))
             start += feature.width
-            if unknown and warn:
-                log.warning(
-                    f"{table.location(column)}: {unknown:,} of {len(table):,} rows have "
-                    "a level that the model does not know. They get the average level."
-                )
+        if warn:
+            _warn(table, warnings)
         return torch.from_numpy(inputs)
 
     def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
@@ -120,9 +124,9 @@ class Schema:
                 f"{table.source} has no column {self.layout.weight!r}, so each row weighs 1."
             )
 
-    def _locate(self, feature: Feature, table: Table) -> str:
+    def _locate(self, feature: Feature, table: Table, names: set[str]) -> str:
         if not isinstance(feature, ArrayInput):
-            return table.require(feature.name, "The model was trained with it as a feature.")
+            return table.require(feature.name, "The model was trained with it as a feature.", names)
         if feature.name in table.arrays:
             return feature.name
         if self.array and len(table.arrays) == 1:
@@ -145,6 +149,7 @@ class Schema:
             "features": [{"kind": kinds[type(f)], **asdict(f)} for f in self.features],
             "label": self.likelihood.to_json(),
             "decimal": self.decimal,
+            "matrix": self.matrix and asdict(self.matrix),
         }
 
     @classmethod
@@ -156,48 +161,21 @@ class Schema:
 
         features = [feature(**entry) for entry in saved["features"]]
         likelihood = likelihood_from_json(**saved["label"])
-        return cls(layout_of(**saved["roles"]), features, likelihood, saved["decimal"])
+        matrix = Matrix(**saved["matrix"]) if saved.get("matrix") else None
+        return cls(layout_of(**saved["roles"]), features, likelihood, saved["decimal"], matrix)
+
+
+def _warn(table: Table, warnings: list[tuple[str, str]]) -> None:
+    for column, warning in warnings[:_MOST_WARNINGS]:
+        log.warning(f"{table.location(column)}: {warning}")
+    if others := [column for column, _ in warnings[_MOST_WARNINGS:]]:
+        log.warning(
+            f"{table.source}: values unlike those of training are also in "
+            f"{counted(len(others), 'more column')}: {listing(others)}."
+        )
 
 
 def labels_of(examples: Examples, layout: Layout) -> Labels:
     """As a likelihood takes them."""
     extras = {role: x[examples.rows] for role, x in layout.extras(examples.table).items()}
     return Labels(examples.labels, examples.tasks, extras, wide=layout.shares_rows)
-
-
-def fit_features(
-    table: Table, layout: Layout, settings: ColumnSettings
-) -> tuple[list[Feature], dict[str, str]]:
-    """The feature columns' encodings; and, by name, why any columns were left out."""
-
-    def named(setting: str) -> list[str]:
-        return table.matching(getattr(settings, setting), f"Check data.{setting}.")
-
-    def fit(name: str) -> Feature | str:
-        if name in table.arrays:
-            return ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size)
-        return fit_feature(table, name, name in levels)
-
-    reserved, chosen = layout.reserved(table), settings.features is not None
-    usual = list(table.arrays) if table.images else table.names
-    wanted = named("features") if chosen else usual
-    if chosen and (clash := [name for name in wanted if name in reserved]):
-        roles = ", ".join(["task", "label", *layout.extra_columns])
-        raise LDRError(f"data.features lists {listing(clash)}: the {roles} or split column.")
-    skipped, levels = {*reserved, *named("ignore")}, named("categorical")
-    fitted = {name: fit(name) for name in wanted if name not in skipped}
-    kept = [feature for feature in fitted.values() if not isinstance(feature, str)]
-    kept += [codes for f in kept if isinstance(f, Numeric) for codes in fit_codes(table, f.name)]
-    _check_levels(table, [feature for feature in kept if isinstance(feature, Category)])
-    # Heads see a prefix of the inputs, so wide categories and arrays go last.
-    kept.sort(key=lambda feature: 0 if isinstance(feature, Numeric) else feature.width)
-    return kept, {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
-
-
-def _check_levels(table: Table, categories: list[Category]) -> None:
-    texts = sorted((c for c in categories if not c.coded), key=lambda c: -c.width)
-    if (levels := sum(category.width for category in texts)) > limits.LEVELS:
-        raise LDRError(
-            f"{table.source}: the categorical columns have {levels:,} levels in all, and the limit "
-            f"is {limits.LEVELS:,}. List some in data.ignore, such as {texts[0].name!r}."
-        )

@@ -1,8 +1,7 @@
 """A table as it was given, with errors that say where in it they are."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -11,9 +10,10 @@ from typing import NoReturn
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from ldr.data import numbers, values
+from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
 
 SPLITS = {
@@ -26,15 +26,20 @@ SPLITS = {
     "testing": "test",
 }
 
-_SAMPLE_ROWS = 2000
-_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
-# These may be real categories, so they are missing only among numbers and dates.
-NO_NUMBER = ("none", "nil", "missing", "-", "--", "\u2013", "\u2014", ".")
+_SEPARATOR = re.compile(r"(?<=[^\W\d_])[ _.-]+(?=[^\W_])|(?<=\d)[ _.-]+(?=[^\W\d_])")
 
 
-def name_key(name: object) -> str:
-    """Column names match whatever their case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+def column_key(name: object) -> str:
+    """Looser than `name_key`: visit_date, Visit Date and visitDate are one name."""
+    return _SEPARATOR.sub("", name_key(name))
+
+
+def headless(names: Iterable[str]) -> str:
+    """A sentence to end an error with, if these names of columns look like a row of data."""
+    given, words = numbers.parse(pd.Series([*names], dtype=values.TEXT), ".")
+    if not (2 * words.sum() <= len(words) or (given % 1 > 0).any()):
+        return ""
+    return " These look like data, so the header may be missing. Add a first row of column names."
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,11 @@ class Table:
         """The rows that a mask marks."""
         rows = np.asarray(rows)
         return self if rows.all() else replace(self, frame=self.frame.loc[rows])
+
+    @cached_property
+    def columns(self) -> dict[str, pd.Series]:
+        """By name. A frame takes longer to hand out a short column than Arrow takes to parse it."""
+        return {str(name): cells for name, cells in self.frame.items()}
 
     @property
     def names(self) -> list[str]:
@@ -91,11 +101,15 @@ class Table:
             found += matches or [self.require(pattern, remedy)]
         return list(dict.fromkeys(found))
 
-    def find(self, name: str) -> str | None:
-        """The column with this name, spelt as the table spells it."""
+    def find(self, name: str, others: Collection[str] = ()) -> str | None:
+        """The column with this name, spelt as the table spells it.
+
+        A column that has exactly one of the `others` as its name stands for no other.
+        """
         if name in self.frame.columns:
             return name
-        found = self._spellings.get(name_key(name), [])
+        found = [x for x in self._spellings.get(column_key(name), []) if x not in others]
+        found = [x for x in found if name_key(x) == name_key(name)] or found
         if len(found) > 1:
             raise LDRError(f"{self.source}: {name!r} could be any of {listing(found)}.")
         return found[0] if found else None
@@ -104,12 +118,12 @@ class Table:
     def _spellings(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for column in self.frame.columns:
-            found.setdefault(name_key(column), []).append(column)
+            found.setdefault(column_key(column), []).append(column)
         return found
 
-    def require(self, name: str, remedy: str) -> str:
+    def require(self, name: str, remedy: str, others: Collection[str] = ()) -> str:
         """As `find`, but a missing column is an error that ends in the `remedy`."""
-        if (found := self.find(name)) is not None:
+        if (found := self.find(name, others)) is not None:
             return found
         if name in self.arrays:
             shape = list(self.arrays[name].shape)
@@ -121,7 +135,7 @@ class Table:
         guess = f" Did you mean {close[0]!r}?" if close else ""
         raise LDRError(
             f"{self.source} has no column {name!r}.{guess}\n"
-            f"Its columns are {listing(columns, 20)}. {remedy}"
+            f"Its columns are {listing(columns, 20)}.{headless(columns)} {remedy}"
         )
 
     def location(self, column: str) -> str:
@@ -134,7 +148,7 @@ class Table:
 
     def about(self, column: str, bad: ArrayLike, problem: str) -> str:
         """A message that names the first of the rows marked `bad`, and shows its cell."""
-        cells = self.frame[column][np.asarray(bad)]
+        cells = self.columns[column][np.asarray(bad)]
         others = f" (and {len(cells) - 1:,} more)" if len(cells) > 1 else ""
         # Stacked label columns are indexed by the column that each cell came from, too.
         name, row = cells.index[0] if cells.index.nlevels == 2 else (column, cells.index[0])
@@ -143,42 +157,41 @@ class Table:
 
     def text(self, column: str) -> pd.Series:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""
-        cells = self.frame[column]
-        if cells.dtype.kind in "iu":  # pandas would make a Python string of each
-            cells = cells.convert_dtypes(dtype_backend="pyarrow").astype(pd.ArrowDtype(pa.string()))
-        try:
-            text = cells.astype("string[pyarrow]")
-        except (TypeError, ValueError) as error:
-            raise LDRError(f"{self.source}: column {column!r} is not text or numbers.") from error
-        if pd.api.types.is_float_dtype(cells):  # integers become floats beside an empty cell
-            text = text.str.removesuffix(".0")
-        return text.fillna("").str.strip()
+        return values.spelt(self.columns[column])
 
     def words(self, column: str) -> pd.Series:
         """Text, with one spelling for a missing value (empty) and for true and false."""
         text = self.text(column)
         lower = text.str.lower()
-        return text.mask(lower.isin(("true", "false")), lower).mask(lower.isin(_MISSING), "")
+        return text.mask(lower.isin(values.TRUTHS), lower).mask(lower.isin(numbers.MISSING), "")
 
-    def numbers(self, column: str) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """The values, NaN where there is none; and which cells held something else."""
-        cells = self.frame[column]
+    def order(self, column: str) -> list[str] | None:
+        """The levels from lowest to highest, if the column's type has an order."""
+        kind = self.columns[column].dtype
+        if isinstance(kind, pd.CategoricalDtype) and kind.ordered:
+            return list(values.spelt(pd.Series(kind.categories)))
+        return None
+
+    def numbers(
+        self, column: str, truths: bool = False
+    ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """The values, NaN where there is none; and which cells held something else.
+
+        A duration is its days. With `truths`, true and false are one and zero.
+        """
+        cells, clean = self.columns[column], np.zeros(len(self), bool)
         if cells.dtype.kind in "fiu":
-            return cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool)
-        if self.decimal == "." and isinstance(cells.dtype, pd.StringDtype):
-            plain = _as_floats(cells.mask(cells == ""))
-            if plain is not None:  # the usual case, at a tenth of the cost
-                return plain, np.zeros(len(cells), bool)
-        text = self.text(column).str.lower()
-        missing = text.isin(_MISSING + NO_NUMBER)
-        decimal = decimal_mark(text) or self.decimal
-        if decimal == "." and (plain := _as_floats(text.mask(missing))) is not None:
-            return plain, np.zeros(len(cells), bool)
-        text = _plain_numbers(text, decimal)
-        valid = text.str.fullmatch(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
-        values = _as_floats(text.where(valid))
-        assert values is not None
-        return values, ~(valid | missing).to_numpy(bool)
+            return cells.to_numpy(np.float64, na_value=np.nan), clean
+        if cells.dtype.kind == "m":
+            return values.in_days(pd.TimedeltaIndex(cells)), clean
+        if not isinstance(cells.dtype, pd.StringDtype):
+            cells = self.text(column)
+        if self.decimal == "." and (plain := numbers.plain(cells)) is not None:
+            return plain, clean  # the usual case, at a hundredth of the cost
+        text = values.spelt(cells)
+        return numbers.parse(
+            text.str.lower().replace(values.TRUTHS) if truths else text, self.decimal
+        )
 
     def classes(self, column: str) -> pd.Series:
         """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
@@ -195,52 +208,31 @@ class Table:
 
     def factorised(self, column: str) -> tuple[NDArray[np.intp], pd.Series]:
         """`classes` as each row's place among the distinct cells, and the spelling of those."""
-        cells = self.frame[column]
-        cells = cells if cells.dtype.kind in "fiu" else self.text(column)
+        cells = self.columns[column]
+        cells = cells if cells.dtype.kind in "fium" else self.text(column)
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
         few = Table(pd.DataFrame({column: distinct}), self.source, self.decimal)
-        values, _ = few.numbers(column)
-        numbers = Table(pd.DataFrame({column: values + 0.0}), "").text(column)
-        return codes, numbers.where(~np.isnan(values), few.words(column).str.lower())
+        found = pd.Series(few.numbers(column)[0])
+        return codes, values.spelt(found).where(found.notna(), few.words(column).str.lower())
 
-    def finite_numbers(self, column: str, problem: str) -> NDArray[np.float64]:
+    def places(self, column: str, known: Iterable[str]) -> NDArray[np.int64]:
+        """Each cell's place among the `known` `classes`, or -1."""
+        codes, names = self.factorised(column)
+        return values.places(known, names, values.level_keys)[codes]
+
+    def finite_numbers(
+        self, column: str, problem: str, truths: bool = False
+    ) -> NDArray[np.float64]:
         """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""
-        values, unparseable = self.numbers(column)
+        found, unparseable = self.numbers(column, truths)
+        self.check_numbers(column, found, unparseable, problem)
+        return found
+
+    def check_numbers(
+        self, column: str, found: NDArray[np.float64], unparseable: NDArray[np.bool_], problem: str
+    ) -> None:
+        """The same refusals, of what `numbers` has returned."""
         if unparseable.any():
             self.refuse(column, unparseable, problem)
-        if (huge := np.abs(values) > 1e150).any():
+        if (huge := np.abs(found) > 1e150).any():
             self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
-        return values
-
-
-def decimal_mark(text: pd.Series) -> str | None:
-    """The mark shown by the cells that can be read only one way, if there are any."""
-    cells = text.iloc[:: len(text) // _SAMPLE_ROWS + 1].dropna().str.strip(" +-()$€£¥%\u00a0\u2212")
-
-    def votes(mark: str, other: str) -> int:
-        decimals = rf"[\d{other}' ]*[{mark}]\d+([eE][+-]?\d+)?"
-        millions = rf"[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}"
-        doubtful = cells.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
-        return int((cells.str.fullmatch(f"({decimals}|{millions})") & ~doubtful).sum())
-
-    point, comma = votes(".", ","), votes(",", ".")
-    return "," if comma > point else "." if point else None
-
-
-def _as_floats(text: pd.Series) -> NDArray[np.float64] | None:
-    try:
-        return np.asarray(text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan))
-    except ValueError:
-        return None
-
-
-def _plain_numbers(text: pd.Series, decimal: str) -> pd.Series:
-    """Rewrite 1.234,5 or (1,234.5) or $12 or 12% as Python would spell the number."""
-    marks = f"[{',' if decimal == '.' else '.'}' \u2019]"
-    text = text.str.normalize("NFKC").str.replace("\u2212", "-")
-    text = text.str.replace("^\\((.+)\\)$", "-\\1", regex=True)
-    text = text.str.replace("^(.+)-$", "-\\1", regex=True)
-    text = text.str.replace("^([+-]?)[$€£¥] ?| ?[$€£¥%]$", "\\1", regex=True)
-    grouped = text.str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({marks}\d{{3}})+({re.escape(decimal)}\d*)?")
-    text = text.mask(grouped, text.str.replace(marks, "", regex=True))
-    return text.str.replace(decimal, ".")

@@ -47,7 +47,7 @@ def evaluate(
     model: ModelState, table: Table, every_row: bool = False, progress: Progress | None = None
 ) -> Scores:
     """Score the `test` rows; or all labelled rows, if asked or if the table has no split."""
-    examples = model.schema.layout.examples(table)
+    examples = model.schema.layout.examples(table).spelt_as(model.tasks.index)
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled rows to score.")
     if every_row or examples.splits[0] == "all":
@@ -72,7 +72,7 @@ def score(
     progress: Progress | None = None,
 ) -> Scores:
     """`split` and `in_sample` only describe the examples."""
-    classes = model.schema.layout.exclusive
+    classes, examples = model.schema.layout.exclusive, examples.spelt_as(model.tasks.index)
     rows = (_classified if classes else _predicted)(model, examples, progress)
     by_task = rows.groupby("task", sort=False).agg(
         rows=("label", "size"), known_task=("known_task", "first"), log_loss=("log_loss", "mean")

@@ -52,7 +52,9 @@ class Bernoulli(WithScikitLearn):
             )
         if not table.numbers(column)[1].any():
             values.sort(key=float)
-        pair = next((pair for pair in _PAIRS if set(values) <= set(pair)), values)
+        order = [table.spelling(level) for level in labels.order or ()]
+        order = order if len(order) == 2 else [level for level in order if level in values]
+        pair = next((pair for pair in (order, *_PAIRS) if set(values) <= set(pair)), values)
         if len(pair) < 2:
             labels.require_variety()
         chosen = pair[1] if positive is None else table.spelling(positive)

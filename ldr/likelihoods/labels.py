@@ -43,10 +43,12 @@ class Labels:
     @property
     def order(self) -> Sequence[str] | None:
         """The levels from lowest to highest, if the user or an ordered Categorical gives them."""
-        kind = self.table.frame[self.column].dtype
-        if self.levels is None and getattr(kind, "ordered", False):
-            return [str(level) for level in kind.categories]  # type: ignore[union-attr]
-        return self.levels
+        return self.table.order(self.column) if self.levels is None else self.levels
+
+    @property
+    def are_categories(self) -> bool:
+        """Whether their type says that they are, even if they are numbers."""
+        return self.table.frame[self.column].dtype.name == "category"
 
     @property
     def words(self) -> np.ndarray:
@@ -63,9 +65,7 @@ class Labels:
 
     def places(self, known: Sequence[str], problem: str) -> np.ndarray:
         """Each label's place among the `known` spellings. Any other is refused by its row."""
-        codes, values = self.table.factorised(self.column)
-        places = values.map({name: place for place, name in enumerate(known)})
-        found = places.to_numpy(np.float64, na_value=np.nan)[codes]
-        if np.isnan(found).any():
-            self.table.refuse(self.column, np.isnan(found), problem)
-        return found
+        found = self.table.places(self.column, known)
+        if (found < 0).any():
+            self.table.refuse(self.column, found < 0, problem)
+        return found.astype(np.float64)

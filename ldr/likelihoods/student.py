@@ -120,8 +120,7 @@ class Student(Gaussian):
         if not self.own:
             return NO_EXTRAS
         (places, ids), common = tasks.factorize(), Units(self.centre, self.scale, self.step)
-        # A float cannot say whether it was typed as 7 or as 7.0.
-        found = [self.own.get(task) or self.own.get(f"{task}.0", common) for task in ids]
+        found = [self.own.get(task, common) for task in ids]
         table = np.reshape(found, (-1, len(common))).T.take(places, axis=1)
         return dict(zip(Units._fields, torch.from_numpy(table), strict=True))
 

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
@@ -21,10 +22,13 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from ldr.data.io.arrow import as_pandas, is_frame
 from ldr.data.io.reader import read_table
 from ldr.data.layouts import layout_of
 from ldr.data.layouts.classes import exactly_one
+from ldr.data.matrix import TASK, Matrix
 from ldr.errors import LDRError, check_choice, listing
+from ldr.fitted.model import FittedModel
 from ldr.likelihoods import AUTO, LIKELIHOODS, likelihood_class
 from ldr.settings import ModelSettings, TrainerSettings, check, documented, setting, values
 from ldr.training import accelerator, defaults, runner
@@ -32,13 +36,14 @@ from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
 # Names that no feature is likely to have.
-_TASK, _LABEL, _WEIGHT = "(task)", "(label)", "(weight)"
+_LABEL, _WEIGHT = "(label)", "(weight)"
 
 
 @dataclass(eq=False, repr=False)
 class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
     task_column: str | int | None = setting(None, "its name or position; without it, one task")
     _: KW_ONLY
+    categorical: Sequence[str | int] = setting((), "the columns of X whose numbers are codes")
     random_state: int | np.random.RandomState | None = setting(0, "fixes every random number")
 
     def __sklearn_tags__(self) -> Tags:
@@ -46,26 +51,43 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release had no `categorical`, and its `model_` could not read an X."""
+        super().__setstate__({"categorical": ()} | state)
+        if "model_" in state:
+            self._adopt(state["model_"])
+
     def _frame(self, X: ArrayLike, reset: bool) -> pd.DataFrame:
-        """X with its tasks in a column of their own. After fitting, columns go by position."""
+        """X with its tasks in a column of their own. Columns go by name, or else by position."""
         if not reset:
             check_is_fitted(self)
-        given: Any = X
-        if not isinstance(X, pd.DataFrame):
+        given: Any
+        if is_frame(X):
+            given, names = as_pandas(X), list(getattr(self, "feature_names_in_", ()))
+            if not reset and given.columns.is_unique and set(given.columns) == set(names):
+                given = given[names]
+        else:
             given = check_array(X, dtype=None, ensure_all_finite="allow-nan", estimator=self)
         validate_data(self, given, reset=reset, skip_check_array=True)
         frame = pd.DataFrame(given).infer_objects()
         if reset:
-            self._task_position = self._position("task_column", list(frame.columns))
-        names = list(getattr(self, "feature_names_in_", (f"x{i}" for i in range(frame.shape[1]))))
+            self._task_position = self._position("task_column", self.task_column, list(frame))
+        names = self._matrix.columns
         if self._task_position is None:
-            return frame.set_axis(names, axis=1).assign(**{_TASK: "0"})
-        names[self._task_position] = _TASK
+            return frame.set_axis(names, axis=1).assign(**{TASK: "0"})
+        names[self._task_position] = TASK
         return frame.set_axis(names, axis=1)
 
-    def _position(self, key: str, columns: list[Any]) -> int | None:
+    @property
+    def _matrix(self) -> Matrix:
+        numbered = (f"x{i}" for i in range(self.n_features_in_))
+        return Matrix(list(getattr(self, "feature_names_in_", numbered)), self._task_position)
+
+    def _adopt(self, model: FittedModel) -> None:
+        self.model_ = replace(model, schema=replace(model.schema, matrix=self._matrix))
+
+    def _position(self, key: str, column: Any, columns: list[Any]) -> int | None:
         """Of the column of X that this setting names."""
-        column = getattr(self, key)
         if column is None or column in columns:
             return None if column is None else columns.index(column)
         if isinstance(column, Integral) and -len(columns) <= int(column) < len(columns):
@@ -74,6 +96,11 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
             f"{key}={column!r} is not a column of X, which has {listing(columns)}. "
             "In a pipeline, keep the names with set_output(transform='pandas'), or give a position."
         )
+
+    def _column(self, key: str, column: Any, frame: pd.DataFrame) -> str:
+        """The same, as its name in the `_frame`."""
+        given = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+        return frame.columns[self._position(key, column, given) or 0]
 
     def _target(self, frame: pd.DataFrame, y: ArrayLike, dtype: type | None) -> NDArray:
         target = column_or_1d(y, warn=True)
@@ -84,6 +111,8 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
 
     def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
+        codes = np.atleast_1d(np.array(self.categorical, object))
+        reading["categorical"] = [self._column("categorical", code, frame) for code in codes]
         if sample_weight is not None:
             frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})
             reading["weight"] = _WEIGHT
@@ -93,13 +122,21 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
             state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
         module = LDRModule(seed=seed, **values(self, ModelSettings))
-        data = TaskDataModule(frame, task=_TASK, label=_LABEL, split="", seed=seed, **reading)
+        data = TaskDataModule(frame, task=TASK, label=_LABEL, split="", seed=seed, **reading)
         network = module.architecture_for(data)
         data.size_batches(device, network)
         steps = int(self.max_steps or defaults.steps(data.stream, network, 1, device))
         threads = defaults.threads(data.batch_rows, network)
         runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
-        self.model_ = module.fitted
+        self._adopt(module.fitted)
+
+
+def _as_series(y: Any) -> Any:
+    """A column of polars or Arrow as one of pandas, which keeps the order of its categories."""
+    column = nw.from_native(y, allow_series=True, pass_through=True)
+    if isinstance(y, pd.Series) or not isinstance(column, nw.Series):
+        return y
+    return as_pandas(column.alias("y").to_frame())["y"]
 
 
 def _weights(given: ArrayLike, rows: int) -> NDArray[np.float64]:
@@ -130,7 +167,7 @@ class LDRClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train on the rows of X and their classes. A row of weight two counts twice."""
-        frame = self._frame(X, reset=True)
+        frame, y = self._frame(X, reset=True), _as_series(y)
         target = self._target(frame, y, None)
         check_classification_targets(target)
         check(self)
@@ -190,8 +227,8 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return self.classes_[best]
 
     def _for_each_class(self, frame: pd.DataFrame) -> pd.DataFrame:
-        ids = layout_of(_TASK).task_ids(read_table(frame[[_TASK]])).set_axis(frame.index)
-        copies = (frame.assign(**{_TASK: ids + f"/{c}"}) for c in range(len(self.classes_)))
+        ids = layout_of(TASK).task_ids(read_table(frame[[TASK]])).set_axis(frame.index)
+        copies = (frame.assign(**{TASK: ids + f"/{c}"}) for c in range(len(self.classes_)))
         return pd.concat(copies, ignore_index=True)
 
 
@@ -215,9 +252,8 @@ class LDRRegressor(RegressorMixin, _Estimator):
         check_choice("likelihood", name, [*AUTO, *LIKELIHOODS])
         if name not in AUTO and not likelihood_class(name).ordered:
             raise LDRError(f"For likelihood={name!r}, use LDRClassifier.")
-        given = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-        places = {key: self._position(key, given) for key in ("trials", "exposure", "event")}
-        columns = {key: frame.columns[at] for key, at in places.items() if at is not None}
+        given = {key: getattr(self, key) for key in ("trials", "exposure", "event")}
+        columns = {key: self._column(key, x, frame) for key, x in given.items() if x is not None}
         if not columns and len(np.unique(target)) <= 2:  # which `auto` would take for classes
             name = AUTO.get(name, name)
         self._fit(frame.assign(**{_LABEL: target}), sample_weight, likelihood=name, **columns)

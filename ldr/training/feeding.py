@@ -5,14 +5,12 @@ has no public hook that sees the loaders first, so this file alone touches its d
 """
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from lightning import Trainer
 from numpy.typing import NDArray
@@ -20,6 +18,7 @@ from numpy.typing import NDArray
 from ldr.data.batching import BatchStream, FollowsTheStep
 from ldr.data.examples import Examples
 from ldr.data.io.loaders import read_samples
+from ldr.data.io.reader import is_table
 from ldr.data.layouts import layout_of
 from ldr.data.schema import Schema
 from ldr.data.table import Table
@@ -83,7 +82,7 @@ class _Chunks:
             if not schema.layout.shares_rows:  # whose label columns are the model's tasks
                 schema = schema.with_layout(given.dataset.schema.layout)
         else:
-            if _is_table(given):
+            if is_table(given):
                 table = schema.read(given)
                 schema = schema.for_table(table)
             else:
@@ -140,7 +139,7 @@ def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
         raise LDRError(
             "Give Trainer.fit a TaskDataModule, or a Dataset or DataLoader for each task."
         )
-    if _is_table(train):
+    if is_table(train):
         data = TaskDataModule(train, seed=seed)
     else:
         data = TaskDataModule.from_datasets(train, _given(sources[1]), seed=seed)
@@ -174,7 +173,3 @@ def _given(source: Any) -> Any:
     if isinstance(source.instance, TaskDataModule):
         return source.instance
     return source.dataloader() if source.is_defined() else None
-
-
-def _is_table(given: Any) -> bool:
-    return isinstance(given, pd.DataFrame | str | os.PathLike)

@@ -53,7 +53,7 @@ SAVED = {
     "a comma after the header only": text().replace("\n", ",\n", 1).encode(),
     "R's row numbers": text(FRAME.set_axis(FRAME.index + 1), index=True)[1:].encode(),
     "a title about the task": f"Task,credit risk,,,,\n{text()}".encode(),
-    "two encodings": text(FRAME[:16]).encode() + text(FRAME[16:]).encode("cp1252"),
+    "joined files": text(FRAME[:16]).encode() + text(FRAME[16:]).encode(),
     "spaces before quotes": text(quoting=1).replace('","', '", "').encode(),
     "quoted": text(quoting=1).encode(),
     "gzip": gzip.compress(text().encode()),
@@ -78,6 +78,13 @@ def test_every_form_gives_the_same_tasks(form):
     )
     torch.testing.assert_close(actual.train.inputs, expected.train.inputs)
     torch.testing.assert_close(actual.train.labels, expected.train.labels)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "Größe", "µ°±½", "€\u2019…", "coding: cp1252 é"])
+def test_text_is_decoded_however_little_it_looks_like_prose(word, encoding):
+    found = read(f"{word},task\n{word},a\n".encode(encoding))
+    assert found.names[0] == found.text(word).item() == word
 
 
 def test_a_partitioned_parquet_folder():

@@ -1,14 +1,14 @@
 """How an array with several numbers in each row becomes inputs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import adaptive_avg_pool2d
 
-from ldr.data.encoding.columns import compress
+from ldr.data.encoding.numeric import compress, far_outside, out_of_range
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.nn.image_shape import channels_last, image_axes, is_image, scaled_shape
@@ -29,6 +29,8 @@ class ArrayInput:
     """Whether those values are indices, such as token ids."""
     resized: bool = False
     """Whether images of any size are brought to `shape`."""
+    extent: list[float] | None = field(default=None, repr=False)  # no part of a fingerprint
+    """The least and the greatest input in a sample of the training rows, which format 1 lacks."""
 
     @property
     def width(self) -> int:
@@ -44,19 +46,22 @@ class ArrayInput:
         shape = scaled_shape(shape, image_size) if image_size and resized else shape
         integer = array.dtype in (np.int32, np.int64) and not (scaled or resized)
         raw = cls(name, list(shape), [], [], integer, resized)
-        if not scaled:
+        if integer:
             return raw
         rows = np.random.default_rng(0).permutation(len(table))[: _SAMPLE_NUMBERS // raw.width + 2]
         values = raw._values(array[np.sort(table.frame.index[rows]) - 1])
         sample = np.ma.masked_invalid(values if len(shape) == 1 else values.reshape(-1, 1))
         low, high = sample.min(0), sample.max(0)
+        if not scaled:
+            return replace(raw, extent=_extent(low, high))
         flag = ((sample == low) | (sample == high)).all(0)  # a rare one would become a large input
         scale = np.ma.where(flag, (high - low) / 2, sample.std(0)).filled(0)
-        centre = sample.mean(0).filled(0)
-        return replace(raw, centre=centre.tolist(), scale=np.where(scale, scale, 1).tolist())
+        centre, scale = sample.mean(0).filled(0), np.where(scale, scale, 1)
+        extent = _extent((low - centre) / scale, (high - centre) / scale)
+        return replace(raw, centre=centre.tolist(), scale=scale.tolist(), extent=extent)
 
-    def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> int:
-        """Fill `out`. It returns the rows with an unknown level, which are none."""
+    def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> str | None:
+        """Fill `out`. It returns a warning, if the values call for one."""
         array, numbers = table.arrays[name], table.frame.index.to_numpy() - 1
         if not self._accepts(array.shape[1:]):
             raise LDRError(
@@ -65,6 +70,7 @@ class ArrayInput:
             )
         step = _CHUNK_NUMBERS // math.prod(array.shape[1:]) + 1
         largest = 1e150 if self.scale else 2**24 if self.integer else 1e38
+        far = np.zeros(len(numbers), bool)
         for start in range(0, len(numbers), step):
             rows = numbers[start : start + step]
             values = self._values(array[rows])
@@ -75,10 +81,13 @@ class ArrayInput:
                     "which cannot be an input."
                 )
             if self.scale:
-                standard = (values - np.array(self.centre)) / np.array(self.scale)
-                values = np.nan_to_num(compress(standard))  # a missing value is an average one
+                values = (values - np.array(self.centre)) / np.array(self.scale)
+            if self.extent:
+                far[start : start + step] = far_outside(values, *self.extent).any(1)
+            if self.scale:
+                values = np.nan_to_num(compress(values))  # a missing value is an average one
             out[start : start + step] = values
-        return 0
+        return out_of_range(far)
 
     def _accepts(self, shape: tuple[int, ...]) -> bool:
         if not (self.resized and len(shape) == len(self.shape)):
@@ -95,3 +104,7 @@ class ArrayInput:
             values = adaptive_avg_pool2d(values.movedim(-1, 1) if last else values, size)
             values = values.movedim(1, -1) if last else values
         return values.reshape(-1, self.width).numpy()
+
+
+def _extent(lows: np.ma.MaskedArray, highs: np.ma.MaskedArray) -> list[float] | None:
+    return [float(lows.min()), float(highs.max())] if lows.count() else None

@@ -1,14 +1,15 @@
 """The one reader: any source as a `Table`."""
 
 import itertools
-import logging
+import json
 import os
-import re
+import struct
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from lzma import LZMAError
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from zipfile import BadZipFile
 
 import numpy as np
@@ -16,20 +17,31 @@ import pandas as pd
 import pyarrow as pa
 from torch import Tensor
 
-from ldr.data.io import delimited, workbook
+from ldr.data import limits
+from ldr.data.io import arrow, delimited, workbook
 from ldr.data.io.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
+from ldr.data.io.header import named_columns, without_subheadings
 from ldr.data.io.images import ImageSize, holds_images, read_images
-from ldr.data.io.parquet import is_parquet, read_parquet
-from ldr.data.table import Table, decimal_mark, name_key
-from ldr.errors import LDRError, check_choice, listing
+from ldr.data.io.text import read_text
+from ldr.data.numbers import decimal_mark
+from ldr.data.table import Table, column_key
+from ldr.data.values import contains
+from ldr.errors import LDRError, check_choice
 from ldr.files import expand
 
-log = logging.getLogger(__name__)
 
-Source = str | Path | pd.DataFrame | Mapping[str, Any] | np.ndarray | Tensor | Table
+class Frame(Protocol):
+    """A data frame of pandas, polars or Arrow."""
 
-_UNREADABLE = (OSError, EOFError, UnicodeError, zlib.error, BadZipFile, pa.ArrowException)
-_UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
+    @property
+    def columns(self) -> Any:
+        """What all of them have."""
+
+
+Source = str | Path | Frame | Mapping[str, Any] | np.ndarray | Tensor | Table
+
+_UNREADABLE = (OSError, EOFError, ValueError, struct.error, pa.ArrowException)
+_NOT_UNPACKED = (zlib.error, LZMAError, BadZipFile)
 
 
 def read_table(
@@ -39,68 +51,101 @@ def read_table(
     usual_decimal: str | None = None,
     image_size: ImageSize = None,
 ) -> Table:
-    """Read a frame, arrays, delimited text, Excel, Parquet, or a folder of images.
+    """Read a frame, arrays, a file that holds a table, or a folder of images.
 
     The name of the `task` column locates the header below any title rows. `usual_decimal`
     settles the decimal mark where neither `decimal` nor the cells do.
     """
     if decimal is not None:
         check_choice("data.decimal", decimal, (".", ","))
-    if isinstance(source, pd.DataFrame):
-        return Table(
-            _tidy(source, "the data frame"), "the data frame", decimal or usual_decimal or "."
-        )
+    table = _read(source, task, decimal, usual_decimal, image_size)
+    if decimal not in (None, table.decimal):
+        raise LDRError(f"data.decimal is for tables, and {table.source} holds arrays or images.")
+    return table
+
+
+def is_table(given: Any) -> bool:
+    """Whether it is a path or a data frame."""
+    return isinstance(given, str | os.PathLike) or arrow.is_frame(given)
+
+
+def _read(
+    source: Any, task: str, decimal: str | None, usual: str | None, image_size: ImageSize
+) -> Table:
     if isinstance(source, Table):
         return source
     if isinstance(source, Mapping | np.ndarray | Tensor):
         return from_arrays(source if isinstance(source, Mapping) else {INPUTS: source}, "the data")
-    if not isinstance(source, str | os.PathLike):
+    if not is_table(source):
         raise LDRError(f"Give a data frame, arrays or a path; got {type(source).__name__}.")
-    path = expand(source)
+    if not isinstance(source, str | os.PathLike):
+        frame = arrow.as_pandas(source)
+        frame = frame.reset_index(task) if task in {*frame.index.names} - {*frame} else frame
+        return _table(frame, "the data frame", decimal or usual or ".")
+    path = expand(os.fspath(source))
     try:
         if holds_arrays(path):
             return read_arrays(path)
         if not any(path.glob("**/*.parquet")) and holds_images(path):
             return read_images(path, image_size)
         frame, delimiter = _read_frame(path, task)
+    except LDRError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         raise LDRError(f"There is no file {path}. Check data.path.") from None
-    except _UNREADABLE as error:
+    except (*_UNREADABLE, *_NOT_UNPACKED) as error:
         raise LDRError(f"Cannot read {path}: {error}") from error
-    table = Table(_tidy(frame, str(path)), str(path))
-    return replace(table, decimal=decimal or _decimal_mark(table, task, usual_decimal, delimiter))
+    limits.check_columns(path, frame.shape[1])
+    table = _table(frame, str(path), ".")
+    mark = decimal or _decimal_mark(table, task, usual, delimiter)
+    return table if mark == table.decimal else replace(table, decimal=mark)
+
+
+def _table(frame: pd.DataFrame, source: str, decimal: str) -> Table:
+    return without_subheadings(Table(named_columns(frame, source), source, decimal))
 
 
 def _read_frame(path: Path, task: str) -> tuple[pd.DataFrame, str | None]:
     """And the delimiter, if the file has one."""
     if found := workbook.locate(path):
         return delimited.parse(workbook.sheet_as_text(*found, task), task, path)[0], None
-    if is_parquet(path):
-        return read_parquet(path), None
-    return delimited.parse(delimited.read_text(path), task, path)
+    if kind := arrow.format_of(path):
+        return arrow.read_dataset(path, kind), None
+    if path.suffix.lower() == ".dta":
+        return _read_stata(path), None
+    if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
+        return _read_json_lines(path), None
+    return delimited.parse(read_text(path), task, path)
 
 
-def _tidy(frame: pd.DataFrame, source: str) -> pd.DataFrame:
-    """Trim the names, drop saved indexes and other nameless columns, and number the rows."""
-    names = pd.Index([str(name).strip() for name in frame.columns])
-    named = [not _UNNAMED.fullmatch(name.lower()) for name in names]
-    for place in range(named.index(True) if any(named) else 0, len(named)):
-        if not named[place] and frame.iloc[:, place].dropna().astype(str).str.strip().ne("").any():
-            log.warning(f"{source}: column {place + 1} has cells but no name, and is left out.")
-    frame = frame.set_axis(names, axis=1)
-    frame = frame if all(named) else frame.loc[:, named]
-    if (twice := frame.columns.duplicated()).any():
-        raise LDRError(f"{source} has more than one column named {listing(frame.columns[twice])}.")
-    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+def _read_stata(path: Path) -> pd.DataFrame:
+    """Labelled values become their labels. Stata does not say whether those have an order."""
+    limits.check_bytes(path, path.stat().st_size)
+    frame = pd.read_stata(path, order_categoricals=False)
+    return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
+
+
+def _read_json_lines(path: Path) -> pd.DataFrame:
+    """Not by `pd.read_json`, which rounds long ids where a record lacks one."""
+    records = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            records.append({**json.loads(line.strip() or "{}")})
+        except (ValueError, TypeError):
+            raise LDRError(f"Cannot read {path}: line {number} is not a JSON object.") from None
+    return pd.DataFrame([*filter(None, records)], dtype=object).convert_dtypes()
 
 
 def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:
     """The mark for columns that do not show their own: that of the others, or the usual one."""
-    text: pd.DataFrame = table.frame.select_dtypes("string")
-    columns = [cells for name, cells in text.items() if name_key(name) != name_key(task)]
+    columns = [
+        cells
+        for name, cells in table.columns.items()
+        if isinstance(cells.dtype, pd.StringDtype) and column_key(name) != column_key(task)
+    ]
     shown: set[str] = set()
     for cells in columns:
-        if "." not in shown or cells.str.contains(",", regex=False).any():
+        if any(mark not in shown and contains(cells, mark) for mark in ".,"):
             shown.update(decimal_mark(cells) or "")
     if len(shown) == 1:
         return shown.pop()
@@ -111,10 +156,12 @@ def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | N
         ".": usual == "." or delimiter != ("," if usual else ";"),
     }
     for mark, cells in itertools.product([m for m in settled if not settled[m]], columns):
-        doubtful = cells[cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*").fillna(False)]
-        if len(doubtful) and not decimal_mark(cells):
+        if not contains(cells, mark):
+            continue
+        doubtful = cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*", na=False)
+        if doubtful.any() and not decimal_mark(cells):
             raise LDRError(
-                f"{table.source}: {doubtful.iloc[0]!r} could have decimals or thousands. "
+                f"{table.source}: {cells[doubtful].iloc[0]!r} could have decimals or thousands. "
                 "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
             )
     return usual or "."

@@ -8,13 +8,15 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime, time
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ldr.data import limits
-from ldr.data.io.delimited import HEADER_LINES
-from ldr.data.table import name_key
+from ldr.data.io.header import HEADER_LINES
+from ldr.data.table import column_key
+from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
 
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -37,9 +39,14 @@ def sheet_as_text(path: Path, name: str | None, task: str) -> str:
     try:
         # Its warnings are about styles. Given a path, it would judge the file by its suffix.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-            with closing(book):
-                return _as_text(_chosen(book.worksheets, name, task, path), task, path)
+            opened = partial(openpyxl.load_workbook, file, read_only=True, keep_links=False)
+            with closing(opened(data_only=True)) as book:
+                sheet, blanks = _chosen(book.worksheets, name, task, path), set[str]()
+                text = _as_text(_rows(sheet, task, blanks), path)
+                if blanks:
+                    with closing(opened(data_only=False)) as formulas:
+                        _check_computed(formulas[sheet.title], blanks, path)
+                return text
     except (LDRError, MemoryError):
         raise
     except Exception as error:  # it has no error type of its own
@@ -50,8 +57,10 @@ def _chosen(sheets: list[Any], name: str | None, task: str, path: Path) -> Any:
     """The one that is named; or the only one that has the task column, or anything at all."""
     if name is None:
         shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-        tops = {s: {c for row in islice(_rows(s, task), HEADER_LINES) for c in row} for s in shown}
-        found = [sheet for sheet, cells in tops.items() if name_key(task) in map(name_key, cells)]
+        tops = {s: set(chain(*islice(_rows(s, task, set()), HEADER_LINES))) for s in shown}
+        found = [
+            sheet for sheet, cells in tops.items() if column_key(task) in map(column_key, cells)
+        ]
         found = found or [sheet for sheet, cells in tops.items() if cells] or sheets[:1]
     else:
         found = [sheet for sheet in sheets if name_key(sheet.title) == name_key(name)]
@@ -64,9 +73,20 @@ def _chosen(sheets: list[Any], name: str | None, task: str, path: Path) -> Any:
     )
 
 
-def _as_text(sheet: Any, task: str, path: Path) -> str:
+def _check_computed(sheet: Any, blanks: set[str], path: Path) -> None:
+    """A program that writes formulas need not compute them, and their cells then read as empty."""
+    sheet.reset_dimensions()
+    for cell in chain.from_iterable(sheet.iter_rows()):
+        if cell.data_type == "f" and cell.coordinate in blanks:
+            raise LDRError(
+                f"{path}, sheet {sheet.title!r}, cell {cell.coordinate}: its formula has no saved "
+                "value. Open the workbook in a spreadsheet program, and save it again."
+            )
+
+
+def _as_text(rows: Iterator[list[str]], path: Path) -> str:
     lines, widths, widest = [], [], 0
-    for row in _rows(sheet, task):
+    for row in rows:
         csv.writer(line := io.StringIO()).writerow(row)
         lines.append(line.getvalue().removesuffix("\r\n"))
         widths.append(len(row))
@@ -76,16 +96,21 @@ def _as_text(sheet: Any, task: str, path: Path) -> str:
     return "".join(f"{x}{',' * (widest - n)}\n" for x, n in zip(lines, widths, strict=True))
 
 
-def _rows(sheet: Any, task: str) -> Iterator[list[str]]:
-    """Those that are not blank, without their last empty cells."""
+def _rows(sheet: Any, task: str, blanks: set[str]) -> Iterator[list[str]]:
+    """Those that are not blank, without their last empty cells.
+
+    It adds to `blanks` the cells that the file lists with no value, not even empty text.
+    """
     sheet.reset_dimensions()  # which some programs state wrongly
     ids = None
     for cells in sheet.iter_rows():
         row = [_spelt(cell, exact=number == ids) for number, cell in enumerate(cells)]
+        listed = (cell for cell in cells if cell.value is None and hasattr(cell, "coordinate"))
+        blanks.update(cell.coordinate for cell in listed if cell.data_type == "n")
         while row and not row[-1]:
             row.pop()
-        if ids is None and len(row) > 1 and name_key(task) in (keys := list(map(name_key, row))):
-            ids = keys.index(name_key(task))
+        if ids is None and len(row) > 1 and column_key(task) in (keys := [*map(column_key, row)]):
+            ids = keys.index(column_key(task))
         if row:
             yield row
 

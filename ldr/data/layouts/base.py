@@ -11,18 +11,19 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ldr.data import values
 from ldr.data.batching import BatchStream
 from ldr.data.examples import SPLIT_NAMES, Examples
 from ldr.data.extras import read_extra
 from ldr.data.table import SPLITS, Table
-from ldr.errors import LDRError
+from ldr.errors import LDRError, check_choice
 from ldr.likelihoods.base import Likelihood
 from ldr.likelihoods.extras import RULES, Extras
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.predictor import Predictor, Statistic
 from ldr.progress import Progress
 from ldr.ragged.tasks import Indices, Tasks
-from ldr.settings import DataSettings
+from ldr.settings import MISSING_TASK, DataSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,9 @@ def summary(predictive: Predictive, _: Tensor) -> list[Tensor]:
     return [predictive.mean, predictive.std, *predictive.interval(), *predictive.probabilities.T]
 
 
-def shown(likelihood: Likelihood, values: Any) -> dict[str, Any]:
+def shown(likelihood: Likelihood, columns: Any) -> dict[str, Any]:
     """The values of a `summary` by their names, with levels in place of their numbers."""
-    pairs = zip(likelihood.columns, values, strict=True)
+    pairs = zip(likelihood.columns, columns, strict=True)
     return {name: likelihood.named(name, column) for name, column in pairs}
 
 
@@ -84,6 +85,7 @@ class Layout(ABC):
     """`None` means the column `split` if there is one, and an empty name means no split."""
     labels: list[str] | None = None
     classes: str | None = None
+    missing_task: str = DataSettings.missing_task
     weight: str | None = None
     trials: str | None = None
     exposure: str | None = None
@@ -91,6 +93,8 @@ class Layout(ABC):
 
     keys: ClassVar[tuple[str, ...]]
     """Those of the fields that this layout uses, besides `split` and the extras."""
+    origin: ClassVar[str]
+    """Where its tasks come from, as a message words it."""
     stream: ClassVar[type[BatchStream]] = BatchStream
     exclusive: ClassVar[bool] = False
     """Whether the tasks are classes, of which each row has exactly one."""
@@ -108,6 +112,13 @@ class Layout(ABC):
 
     def resolved(self, table: Table) -> "Layout":
         """With whatever the settings left to the training table filled in."""
+        idle = (key for key in ("task", "label", "missing_task") if key not in self.keys)
+        if given := [key for key in idle if getattr(self, key) != getattr(DataSettings, key)]:
+            raise LDRError(
+                f"data.{given[0]} cannot take effect, because the tasks are {self.origin}. Leave "
+                "it out, and list any column of ids in data.ignore. For classes within each task, "
+                "use data.task and data.label with likelihood=categorical."
+            )
         return self
 
     def renamed(self, table: Table, **names: Any) -> Self:
@@ -116,8 +127,8 @@ class Layout(ABC):
         if unused := [x for x in names if x in RULES and x != "weight" and not getattr(self, x)]:
             raise LDRError(f"This model was trained without data.{unused[0]}, so that is no use.")
         if wrong := [role for role in names if role not in ("split", *self.keys, *RULES)]:
-            right = " and ".join(f"data.{role}" for role in self.keys)
-            raise LDRError(f"This model's tasks come from {right}, so data.{wrong[0]} is no use.")
+            raise LDRError(f"This model's tasks are {self.origin}, so data.{wrong[0]} is no use.")
+        check_choice("data.missing_task", names.get("missing_task", "skip"), MISSING_TASK)
         for role in filter(names.get, RULES):
             table.require(names[role], f"Check data.{role}.")
         if self.split and table.find(self.split) is None:  # new rows need not have a split
@@ -179,27 +190,15 @@ class Layout(ABC):
         """Ids are text as typed: 007 is not 7, and NA can be a site."""
         column = self.task_column(table)
         ids = table.text(column)
-        if (empty := ids == "").any():
-            table.refuse(column, empty, "is no task id. Every row needs one.")
+        if (empty := ids == "").any() and self.missing_task != "skip":
+            remedy = "Fill it in, or set data.missing_task=skip to skip and count such rows."
+            table.refuse(column, empty, f"is no task id. {remedy}")
         return ids
 
     def named_tasks(self, table: Table) -> pd.Index:
         """The tasks that a table mentions, with labels or without."""
         ids = table.text(self.task_column(table))
         return pd.Index(ids[ids != ""].unique(), dtype=str)
-
-    def row_numbers(self, table: Table, row_ids: pd.Index, known: pd.Index) -> Indices:
-        """The place of each row's task among the `known`, or -1, given its `task_ids`."""
-        places, ids = pd.factorize(row_ids)
-        numbers = known.get_indexer(ids)
-        if table.frame[self.task_column(table)].dtype.kind == "f":
-            # A float cannot say whether it was typed as 7 or as 7.0.
-            numbers = np.where(numbers < 0, known.get_indexer(ids + ".0"), numbers)
-        return numbers.astype(np.int64)[places]
-
-    def example_numbers(self, examples: Examples, known: pd.Index) -> Indices:
-        """The same for each example."""
-        return self.row_numbers(examples.table, examples.tasks, known)
 
     def examples(self, table: Table) -> Examples:
         """The table's labelled cells, apart from those that count for nothing."""
@@ -240,7 +239,9 @@ class Layout(ABC):
         if tasks is None:
             return known, np.arange(len(known))
         names = tasks if pd.api.types.is_list_like(tasks) else [tasks]
-        ids = pd.Index([self._spelt(str(name)) for name in names]).unique()
+        ids = values.respelt(
+            known, pd.Index([self._spelt(values.spell(x)) for x in names])
+        ).unique()
         if not len(ids):
             raise LDRError("tasks is empty. Name at least one, or leave it out for all.")
         return ids, known.get_indexer(ids).astype(np.int64)
@@ -268,10 +269,10 @@ class Layout(ABC):
 def has_label(table: Table, columns: list[str]) -> NDArray[np.bool_]:
     """[columns, rows]. Words such as "none" and "-" mean no label only among numbers."""
     numbers = []
-    for values, unparseable in map(table.numbers, columns):
+    for found, unparseable in map(table.numbers, columns):
         if unparseable.any():
             break
-        numbers.append(~np.isnan(values))
+        numbers.append(~np.isnan(found))
     if len(numbers) == len(columns) and np.any(numbers):
         return np.stack(numbers)
     return np.stack([(table.words(column) != "").to_numpy(bool) for column in columns])

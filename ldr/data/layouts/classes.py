@@ -33,6 +33,7 @@ class Classes(Layout):
     """Only the positive examples are listed. Each is a negative one of every other class."""
 
     keys, stream, exclusive = ("classes",), EpisodeStream, True
+    origin = "the classes of data.classes, or of the images"
 
     @property
     def header(self) -> str:

@@ -10,7 +10,8 @@ import pandas as pd
 from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
 from ldr.data.layouts.classes import Classes
 from ldr.data.table import Table
-from ldr.errors import LDRError
+from ldr.data.values import places, respelt
+from ldr.errors import LDRError, counted
 from ldr.nn.predictor import Predictor
 from ldr.progress import Progress
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 class Long(Layout):
     """Each row belongs to the task that it names."""
 
-    keys = "task", "label"
+    keys, origin = ("task", "label", "missing_task"), "the ids in data.task"
 
     def header_to_predict(self, features: list[str]) -> str:
         return self.task
@@ -28,15 +29,15 @@ class Long(Layout):
     def resolved(self, table: Table) -> Layout:
         """Images are labelled by their folders."""
         names: dict[str, Any] = asdict(self) | {"classes": "class"}
-        return Classes(**names) if table.images else self
+        return Classes(**names).resolved(table) if table.images else self
 
     def predict(
         self, predictor: Predictor, query: Query, progress: Progress | None
     ) -> dict[str, Any]:
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
-        names = pd.Index(self.task_ids(query.table))
-        numbers = self.row_numbers(query.table, names, query.known)
+        names = respelt(query.known, pd.Index(self.task_ids(query.table)))
+        numbers = places(query.known, names)
         extras = {**query.extras, **query.likelihood.task_extras(names)}
         values = predictor.each_row(query.inputs, numbers, summary, progress, extras)
         ids = query.table.frame[self.task_column(query.table)]
@@ -48,10 +49,19 @@ class Long(Layout):
 
     def _cells(self, table: Table) -> Cells:
         task, label = self._own_columns(table)
-        totals = table.text(task).str.fullmatch("(grand )?total:?", case=False)
+        ids = table.text(task)
+        totals = ids.str.fullmatch("(grand )?total:?", case=False)
         labelled = has_label(table, [label])[0]
         if totals.sum() == 1 and totals.iloc[-1]:
             log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
             labelled = labelled & ~totals.to_numpy(bool)
+        if (
+            self.missing_task == "skip"
+            and (nameless := labelled & (ids == "").to_numpy(bool)).any()
+        ):
+            log.warning(
+                f"{table.source}: skipped {counted(int(nameless.sum()), 'row')} with no task id."
+            )
+            labelled = labelled & ~nameless
         table = table.where(labelled)
         return Cells(table, np.arange(len(table)), self.task_ids(table), table.frame[[label]])

@@ -7,13 +7,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ldr.data.examples import Examples
 from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
-from ldr.data.table import Table, name_key
+from ldr.data.table import Table
+from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
 from ldr.nn.predictor import Predictor
 from ldr.progress import Progress
-from ldr.ragged.tasks import Indices
 from ldr.settings import DataSettings
 
 
@@ -24,18 +23,19 @@ class Wide(Layout):
     labels: list[str] = field(default_factory=list)
 
     keys, shares_rows = ("labels",), True
+    origin = "the columns in data.labels"
 
     @property
     def header(self) -> str:
         return self.labels[0]
 
-    def resolved(self, table: Table) -> Self:
+    def resolved(self, table: Table) -> Layout:
         """The settings may hold patterns, or the name of a matrix."""
-        return replace(self, labels=_matching(table, self.labels))
+        return replace(super().resolved(table), labels=_matching(table, self.labels))
 
     def renamed(self, table: Table, **names: Any) -> Self:
         if (given := names.get("labels")) is not None:
-            spelling = {table.find(task): task for task in self.labels}
+            spelling = {name: task for task, name in self._columns(table).items()}
             found = _matching(table, [given] if isinstance(given, str) else given)
             names["labels"] = [spelling.get(name, name) for name in found]
         return super().renamed(table, **names)
@@ -44,11 +44,7 @@ class Wide(Layout):
         return replace(self, labels=list(dict.fromkeys(ids)) or self.labels)
 
     def named_tasks(self, table: Table) -> pd.Index:
-        return pd.Index(filter(table.unpacked(self.labels).find, self.labels), dtype=str)
-
-    def example_numbers(self, examples: Examples, known: pd.Index) -> Indices:
-        places, ids = pd.factorize(examples.tasks)
-        return known.get_indexer(ids).astype(np.int64)[places]
+        return pd.Index([*self._columns(table.unpacked(self.labels))], dtype=str)
 
     def check(self, settings: DataSettings, holdout: pd.Index) -> None:
         if self.event:
@@ -78,7 +74,7 @@ class Wide(Layout):
     def _cells(self, table: Table) -> Cells:
         """A later table may have only some of the columns."""
         table = table.unpacked(self.labels)
-        columns = {task: name for task in self.labels if (name := table.find(task))}
+        columns = self._columns(table)
         if not columns:
             raise LDRError(
                 f"{table.source} has none of the label columns {listing(self.labels)}. "
@@ -89,7 +85,15 @@ class Wide(Layout):
         cells = {k: table.text(k)[mask] for k, mask in zip(columns.values(), filled, strict=True)}
         number, rows = np.nonzero(filled)
         tasks = pd.Series(list(columns), dtype="string[pyarrow]").take(number)
-        return Cells(table, rows, tasks, pd.concat(cells).to_frame("data.labels"))
+        labels, orders = pd.concat(cells), [table.order(name) for name in columns.values()]
+        if orders[0] and all(order == orders[0] for order in orders):
+            labels = labels.astype(pd.CategoricalDtype(orders[0], ordered=True))
+        return Cells(table, rows, tasks, labels.to_frame("data.labels"))
+
+    def _columns(self, table: Table) -> dict[str, str]:
+        """By task, those that the table has."""
+        tasks = set(self.labels)
+        return {task: name for task in self.labels if (name := table.find(task, tasks))}
 
     def _spelt(self, task: str) -> str:
         """A task is named as a column is, in any case and spacing."""

@@ -1,8 +1,9 @@
-"""Parquet files, and folders of them."""
+"""Tables that come through Arrow: Parquet, Feather, and the frames of other libraries."""
 
 from pathlib import Path
 from typing import Any
 
+import narwhals as nw
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
@@ -10,39 +11,64 @@ import pyarrow.dataset
 from ldr.data import limits
 from ldr.errors import LDRError, listing
 
+_SUFFIXES = {".parquet": "parquet", ".pq": "parquet", ".feather": "ipc", ".arrow": "ipc"}
+_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW": "ipc"}
 
-def is_parquet(path: Path) -> bool:
-    """By its suffix or its first bytes. Any folder is taken for one."""
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+
+def is_frame(given: Any) -> bool:
+    """Whether it is a data frame, of any library that narwhals knows."""
+    if isinstance(given, pd.DataFrame):
         return True
+    return isinstance(nw.from_native(given, pass_through=True), nw.DataFrame | nw.LazyFrame)
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    """Any data frame, with the types that a Parquet file of it would give."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    given = nw.from_native(frame)
+    return _to_pandas(given.lazy().collect().to_arrow())
+
+
+def format_of(path: Path) -> str | None:
+    """Arrow's name for it, by its suffix or its first bytes. Any folder is taken for Parquet."""
+    if kind := "parquet" if path.is_dir() else _SUFFIXES.get(path.suffix.lower()):
+        return kind
     if not path.is_file():  # a pipe can be read only once
-        return False
+        return None
     with path.open("rb") as file:
-        return file.read(5) == b"PAR1\x15"
+        return _SIGNATURES.get(file.read(5))
 
 
-def read_parquet(path: Path) -> pd.DataFrame:
+def read_dataset(path: Path, kind: str) -> pd.DataFrame:
     """A file, or a folder of parts, as one frame."""
-    dataset = _dataset(path)
+    dataset = _folder(path) if path.is_dir() else pyarrow.dataset.dataset(path, format=kind)
     limits.check_columns(path, columns := len(dataset.schema))
     if dataset.count_rows() * columns > limits.CELLS:
         raise LDRError(
             f"{path} has more than {limits.CELLS:,} cells, the limit. "
             "Save the inputs as a folder of .npy files, which is read as it is needed."
         )
-    fields = [f.with_type(pa.float64()) if _is_fraction(f.type) else f for f in dataset.schema]
-    table = dataset.to_table().cast(pa.schema(fields, dataset.schema.metadata))
-    # Column by column, so that the table is never held twice.
-    frame = table.to_pandas(types_mapper=_dtype, split_blocks=True, self_destruct=True)
+    return _to_pandas(dataset.to_table())
+
+
+def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    described = (table.schema.pandas_metadata or {}).get("columns", [])
+    table = table.cast(pa.schema(map(_readable, table.schema), table.schema.metadata))
+    # The cast is ours alone. It is freed column by column, so that nothing is held twice.
+    frame = table.to_pandas(
+        types_mapper=_dtype, date_as_object=False, split_blocks=True, self_destruct=True
+    )
     pa.default_memory_pool().release_unused()
+    for column in described:  # Parquet itself keeps only categories that are text
+        if column["pandas_type"] == "categorical" and (name := column["name"]) in frame:
+            frame[name] = pd.Categorical(frame[name], ordered=column["metadata"]["ordered"])
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
 
 
-def _dataset(path: Path) -> Any:
+def _folder(path: Path) -> Any:
     """A value in a folder's name stays text, so that task=007 is not task=7."""
-    if not path.is_dir():
-        return pyarrow.dataset.dataset(path, format="parquet")
     files = sorted(filter(_is_part, (file.relative_to(path) for file in path.rglob("*"))))
     if not (files := [file for file in files if (path / file).is_file()]):
         raise LDRError(f"The folder {path} holds no Parquet files, .npy files or images.")
@@ -78,9 +104,13 @@ def _is_part(file: Path) -> bool:
     return not hidden and file.suffix.lower() not in (".md", ".txt", ".json")
 
 
-def _is_fraction(kind: pa.DataType) -> bool:
-    """As text, its point could be taken for a mark of thousands."""
-    return bool(pa.types.is_decimal(kind) and kind.scale > 0)
+def _readable(field: pa.Field) -> pa.Field:
+    kind = field.type
+    if pa.types.is_decimal(kind) and kind.scale > 0:  # as text, its point could mark thousands
+        return field.with_type(pa.float64())
+    if pa.types.is_dictionary(kind):  # polars has unsigned codes, which pandas may not take
+        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    return field
 
 
 def _dtype(kind: pa.DataType) -> Any:

@@ -1,0 +1,69 @@
+"""A column of levels as inputs of unit scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ldr.data import values
+from ldr.data.table import Table
+
+
+@dataclass(frozen=True)
+class Category:
+    """Centred indicators. A level that was not kept is all zeros: the average of the others."""
+
+    name: str
+    levels: list[str]
+    shares: list[float]
+    coded: bool = False
+    """Whether the levels are a few integers, which a `Numeric` of the same column also covers."""
+
+    @property
+    def width(self) -> int:
+        """How many inputs it makes."""
+        return 1 if self._binary else len(self.levels)
+
+    @property
+    def _binary(self) -> bool:
+        return len(self.levels) == 2
+
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
+        """Fill `out`. It returns a warning, if the values call for one."""
+        cells = table.classes(column) if self.coded else table.words(column)
+        codes = values.places(self.levels, cells, values.level_keys)
+        gain = 2 if self._binary else np.sqrt(2)
+        out[:] = -gain * np.array(self.shares[: self.width])
+        out[codes < 0] = 0
+        rows = np.flatnonzero((codes >= 0) & (codes < self.width))
+        out[rows, codes[rows]] += gain
+        if self.coded or not (unknown := np.count_nonzero(codes < 0)):
+            return None
+        return (
+            f"{unknown:,} of {len(table):,} rows have a level that the model does not know. "
+            "They get the average level."
+        )
+
+
+@dataclass(frozen=True)
+class Rank:
+    """The standardised place of a level in its order. A `Category` covers the same column."""
+
+    name: str
+    levels: list[str]
+    centre: float
+    scale: float
+
+    width = 1
+
+    @classmethod
+    def fit(cls, table: Table, column: str, levels: list[str]) -> "Rank":
+        """From the training rows, and all the levels from lowest to highest."""
+        ranks = values.places(levels, table.text(column))
+        ranks = ranks[ranks >= 0]
+        return cls(column, levels, float(ranks.mean()), max(float(ranks.std()), 0.5))
+
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> None:
+        """Fill `out`. Any other level gets the average rank."""
+        ranks = values.places(self.levels, table.text(column), values.level_keys)
+        out[:, 0] = np.where(ranks < 0, 0, (ranks - self.centre) / self.scale)

@@ -1,0 +1,112 @@
+"""A column of numbers or times as inputs of unit scale."""
+
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ldr.data.encoding import times
+from ldr.data.table import Table
+
+Array = NDArray[np.float64]
+
+_LINEAR_RANGE = 5.0
+_KNOTS = 21
+_USUAL_EXTENT, _SKEWED_EXTENT = 4.0, 16.0  # standard deviations
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """The standardised value; its normal score if it is skewed; a flag if it can be missing."""
+
+    name: str
+    centre: float
+    scale: float
+    knots: list[list[float]]
+    """Quantiles and their normal scores, as two lists; or nothing."""
+    missing: float
+    """The share of training rows without a value."""
+    date_format: str | None = None
+    """The form of a column of times, whose values are days."""
+    extent: list[float] | None = field(default=None, repr=False)  # no part of a fingerprint
+    """The least and the greatest training value, which format 1 lacks."""
+
+    @property
+    def width(self) -> int:
+        """How many inputs it makes."""
+        return 1 + bool(self.knots) + bool(self.missing)
+
+    @classmethod
+    def fit(cls, name: str, values: Array, date_format: str | None = None) -> "Numeric":
+        """From the training values, where NaN is a missing one."""
+        present = values[~np.isnan(values)]
+        ordered = np.sort(present)
+        low, high = (ordered[round(share * (len(ordered) - 1))] for share in (0.1, 0.9))
+        margin = 5 * (high - low) or np.inf
+        tamed = present.clip(low - margin, high + margin)  # an outlier must not set the scale
+        centre, scale = tamed.mean(), tamed.std() or 1.0
+        extent, distinct = ordered[[0, -1]], 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
+        if distinct <= 2:  # a rare flag would otherwise become a large input
+            scale = np.ptp(extent) / 2 or 1.0
+        standard = (tamed - centre) / scale
+        square = standard * standard
+        skew, kurtosis = square @ standard / len(square), square @ square / len(square)
+        skewed = distinct > 5 and (abs(skew) > 1 or kurtosis > 6)
+        knots = _normal_scores(present) if skewed else []
+        missing = 1 - len(present) / len(values)
+        return cls(name, float(centre), float(scale), knots, missing, date_format, extent.tolist())
+
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
+        """Fill `out`. It returns a warning, if the values call for one."""
+        values = self._values(table, column)
+        inputs = [compress((values - self.centre) / self.scale)]
+        if self.knots:
+            inputs.append(np.interp(values, self.knots[0], self.knots[1]))
+        if self.missing:
+            # Small, since that a value is missing usually says less than the value would.
+            inputs.append(0.5 * (np.isnan(values) - self.missing))
+        for number, each in enumerate(inputs):
+            out[:, number] = np.where(np.isnan(each), 0, each)
+        reach = self.scale * (_SKEWED_EXTENT if self.knots else _USUAL_EXTENT)
+        extent = self.extent or (self.centre - reach, self.centre + reach)
+        return out_of_range(far_outside(values, *extent))
+
+    def _values(self, table: Table, column: str) -> Array:
+        if self.date_format:
+            return times.days(table, column, self.date_format)
+        problem = "is not a number, as it was in training."
+        if times.typed_form(table, column) and (filled := table.columns[column].notna()).any():
+            table.refuse(column, filled, problem)
+        return table.finite_numbers(column, problem, truths=True)
+
+
+def far_outside(values: Array, low: float, high: float) -> NDArray[np.bool_]:
+    """Marks those that lie outside this range by more than half its length."""
+    return np.abs(values - (low + high) / 2) > high - low
+
+
+def out_of_range(far: NDArray[np.bool_]) -> str | None:
+    """The warning about these rows, if there are any."""
+    if not far.any():
+        return None
+    return (
+        f"{far.sum():,} of {len(far):,} rows lie far outside the range of the training rows, so "
+        "their predictions and intervals may be wrong. Check the units."
+    )
+
+
+def compress(standard: Array) -> Array:
+    """Logarithmic past a few standard deviations, so that an outlier stays a modest input."""
+    far = np.abs(standard) > _LINEAR_RANGE
+    excess = np.abs(standard[far]) - _LINEAR_RANGE
+    standard[far] = np.copysign(_LINEAR_RANGE + np.log1p(excess), standard[far])
+    return standard
+
+
+def _normal_scores(values: Array) -> list[list[float]]:
+    levels = (np.arange(_KNOTS) + 0.5) / _KNOTS
+    scores = pd.Series([NormalDist().inv_cdf(level) for level in levels])
+    tied = scores.groupby(np.quantile(values, levels)).mean()
+    return [tied.index.tolist(), tied.tolist()] if len(tied) > 1 else []

@@ -1,0 +1,138 @@
+"""Dates, periods, durations and times of day, as numbers of days. pandas does the parsing."""
+
+import itertools
+import logging
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ldr.data import values
+from ldr.data.numbers import NO_NUMBER
+from ldr.data.table import Table
+from ldr.errors import LDRError
+
+log = logging.getLogger(__name__)
+
+Array = NDArray[np.float64]
+
+ISO, DURATION = "ISO8601", "duration"
+"""A column's form is one of these, or a format of `strptime`."""
+
+_TYPED = {"M": ISO, "m": DURATION}
+_DATE = r"\d{4}-\d\d(-\d\d[T /]\d.*)?|\d{4}Q[1-4]|\d\d[A-Za-z]{3}\d{4}"
+_DATE += r"|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+( [AP]M)?)?"
+_DURATION = rf"({values.DURATION}|\d:\d\d:\d\d|[0-2]\d:[0-5]\d|P\d+DT[\d.HMS]+)"
+_DAYS = (
+    *("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-"),
+    *("%d-%b-", "%d%b", "%d %b ", "%d %B ", "%b %d, ", "%B %d, ", "%b %d ", "%B %d "),
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_FORMATS = (ISO, *map("".join, itertools.product(_DAYS, ("%Y", "%y"), _TIMES)))
+_YEAR_2, _YEAR_2050, _YEAR_2900 = np.array(["0002", "2050", "2900"], "M8[D]").astype(float)
+
+
+def typed_form(table: Table, column: str) -> str | None:
+    """The form that the column's type gives it, if any."""
+    return _TYPED.get(table.columns[column].dtype.kind)
+
+
+def form_of(table: Table, column: str) -> str | None:
+    """None if it holds no times. A few cells may be something else, which `days` then reports."""
+    if typed := typed_form(table, column):
+        return typed
+    cells = _cells(table, column).drop_duplicates()
+    cells = cells[cells != ""]
+    slips = len(cells) // 20
+    if len(cells) and (~cells.str.fullmatch(_DURATION)).sum() <= slips:
+        return DURATION
+    dates = cells[cells.str.fullmatch(_DATE)]
+    if dates.empty or len(cells) - len(dates) > slips:
+        return None
+    likely = [f for f in _FORMATS if not np.isnan(_parsed(dates.iloc[:3], f)).all()]
+    readings = {form: _parsed(dates, form) for form in likely}
+    failures = {form: np.isnan(days).sum() for form, days in readings.items()}
+    fitting = [form for form in likely if failures[form] <= min(slips, *failures.values())]
+    if ISO in fitting:
+        return ISO
+    if any(not np.array_equal(readings[f], readings[fitting[0]], equal_nan=True) for f in fitting):
+        raise LDRError(
+            f"{table.location(column)}: dates such as {dates.iloc[0]!r} could have the "
+            "day or the month first. Write them as YYYY-MM-DD, or list the column in data.ignore."
+        )
+    return fitting[0] if fitting else None
+
+
+def training_days(table: Table, column: str, form: str) -> Array:
+    """As `days`, with a warning for what may not have been meant."""
+    found = _days(table, column, form)
+    if "%y" in form and np.nanmax(found) > _YEAR_2050:
+        log.warning(
+            f"{table.location(column)}: its two-digit years are read as 1969 to 2068. "
+            "If some are earlier, write them in full."
+        )
+    if (marks := _placeholders(found, form)).any():
+        log.warning(table.about(column, marks, "stands for no date, and is read as missing."))
+    return np.where(marks, np.nan, found)
+
+
+def days(table: Table, column: str, form: str) -> Array:
+    """Since 1970, for dates. They may be in another `form`, if the column shows which."""
+    found = _days(table, column, form)
+    return np.where(_placeholders(found, form), np.nan, found)
+
+
+def _placeholders(found: Array, form: str) -> NDArray[np.bool_]:
+    """Databases mark an open end by a date such as 9999-12-31."""
+    return ((found < _YEAR_2) | (found >= _YEAR_2900)) & (form != DURATION)
+
+
+def _days(table: Table, column: str, form: str) -> Array:
+    typed, dated = typed_form(table, column), form != DURATION
+    if typed == (ISO if dated else DURATION):
+        return _parsed(table.columns[column], typed)
+    cells = _cells(table, column)
+    filled, found = (cells != "").to_numpy(bool), _parsed(cells, form)
+    if dated and (lost := np.isnan(found) & filled).any():
+        found[lost] = _parsed(cells[lost], ISO)
+    if not (lost := np.isnan(found) & filled).any():
+        return found
+    other = form_of(table.where(lost), column) if dated else None
+    if other in (None, ISO, DURATION):
+        _refuse(table, column, lost, form)
+    # A date that both forms can read must not depend on which the other rows have.
+    again = _parsed(cells, other)
+    if (np.isnan(again[lost])).any() or (np.abs(again - found) > 0).any():
+        _refuse(
+            table, column, lost & np.isnan(again) if np.isnan(again[lost]).any() else lost, form
+        )
+    return np.where(lost, again, found)
+
+
+def _refuse(table: Table, column: str, bad: NDArray[np.bool_], form: str) -> NoReturn:
+    names = {DURATION: "a duration or a time of day", ISO: "a date of the form YYYY-MM-DD"}
+    what = names.get(form, f"a date of the form {form}")
+    table.refuse(column, bad, f"is not {what}. Correct it or leave it empty.")
+
+
+def _cells(table: Table, column: str) -> pd.Series:
+    words = table.words(column)
+    return words.mask(words.str.lower().isin(NO_NUMBER), "")
+
+
+def _parsed(cells: pd.Series, form: str) -> Array:
+    """NaN where a cell has another form. A period counts as its first day."""
+    text = cells.dtype.kind not in _TYPED
+    if form == DURATION:
+        if text:
+            cells = cells.where(cells.str.fullmatch(_DURATION), "")
+            cells = cells.str.replace(r"^(\d\d:\d\d)$", r"\1:00", regex=True)
+        return values.in_days(pd.to_timedelta(cells, errors="coerce"))
+    if text and form == ISO:
+        cells = cells.str.replace(r"/\d{4}-\d\d-\d\d$", "", regex=True)  # the end of a week
+        for quarter, month in enumerate(("01", "04", "07", "10"), 1):
+            cells = cells.str.replace(f"Q{quarter}", f"-{month}")
+        cells = cells.where(cells.str.contains(r"\d[ ./-]\d|^\d{8}$"), "")  # not a bare number
+    moments = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
+    return values.in_days(pd.DatetimeIndex(moments).tz_localize(None))

@@ -1,0 +1,90 @@
+"""Which of a training table's columns are features, and the encoding of each."""
+
+import logging
+
+from ldr.data import limits
+from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.category import Category
+from ldr.data.encoding.columns import fit_column
+from ldr.data.encoding.numeric import Numeric
+from ldr.data.layouts import Layout
+from ldr.data.schema import Feature
+from ldr.data.table import Table
+from ldr.errors import LDRError, listing
+from ldr.nn.image_shape import is_image
+from ldr.settings import ColumnSettings
+
+log = logging.getLogger(__name__)
+
+
+def fit_features(
+    table: Table, layout: Layout, settings: ColumnSettings
+) -> tuple[list[Feature], dict[str, str]]:
+    """The feature columns' encodings; and, by name, why any columns were left out."""
+    names = _chosen(table, layout, settings)
+    _check_array_settings(table, names, settings)
+    categorical = _categorical(table, set(names) - set(table.arrays), settings)
+    kept: list[Feature] = []
+    left_out: dict[str, str] = {}
+    for name in names:
+        if name in table.arrays:
+            kept.append(ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size))
+        elif isinstance(found := fit_column(table, name, name in categorical), str):
+            left_out[name] = found
+        else:
+            kept += found
+    _check_levels(table, [feature for feature in kept if isinstance(feature, Category)])
+    for reason in dict.fromkeys(left_out.values()):
+        columns = [name for name, why in left_out.items() if why == reason]
+        log.warning(f"{table.source}: left out as {reason}: {listing(columns)}.")
+    return sorted(kept, key=_place), left_out
+
+
+def _place(feature: Feature) -> tuple[int, bool]:
+    """Heads see a prefix of the inputs, so wide categories and arrays go last."""
+    width = 0 if isinstance(feature, Numeric) else feature.width
+    return width, isinstance(feature, Category) and feature.coded
+
+
+def _chosen(table: Table, layout: Layout, settings: ColumnSettings) -> list[str]:
+    reserved = layout.reserved(table)
+    wanted = list(table.arrays) if table.images else table.names
+    if settings.features is not None:
+        wanted = table.matching(settings.features, "Check data.features.")
+        if clash := [name for name in wanted if name in reserved]:
+            roles = ", ".join(["task", "label", *layout.extra_columns])
+            raise LDRError(f"data.features lists {listing(clash)}: the {roles} or split column.")
+    skipped = {*reserved, *table.matching(settings.ignore, "Check data.ignore.")}
+    return [name for name in wanted if name not in skipped]
+
+
+def _categorical(table: Table, columns: set[str], settings: ColumnSettings) -> set[str]:
+    """Each name or pattern must take effect on one of these feature columns."""
+    given, found = settings.categorical, set[str]()
+    for pattern in [given] if isinstance(given, str) else given:
+        if not (
+            matches := columns.intersection(table.matching([pattern], "Check data.categorical."))
+        ):
+            raise LDRError(
+                f"data.categorical lists {listing([pattern])}, which is not a feature column. "
+                "For labels that are classes, use likelihood=categorical."
+            )
+        found |= matches
+    return found
+
+
+def _check_array_settings(table: Table, names: list[str], settings: ColumnSettings) -> None:
+    arrays = [table.arrays[name] for name in names if name in table.arrays]
+    if not (settings.scale_arrays or arrays):
+        raise LDRError(f"data.scale_arrays is for arrays, and {table.source} has only columns.")
+    if settings.image_size and not any(is_image(array.shape[1:]) for array in arrays):
+        raise LDRError(f"data.image_size is for images, and {table.source} has none.")
+
+
+def _check_levels(table: Table, categories: list[Category]) -> None:
+    texts = sorted((c for c in categories if not c.coded), key=lambda c: -c.width)
+    if (levels := sum(category.width for category in texts)) > limits.LEVELS:
+        raise LDRError(
+            f"{table.source}: the categorical columns have {levels:,} levels in all, and the limit "
+            f"is {limits.LEVELS:,}. List some in data.ignore, such as {texts[0].name!r}."
+        )
