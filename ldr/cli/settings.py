@@ -122,6 +122,7 @@ class NewRows:
 
     path: str = declared(TableData, "path")
     task: str | None = verbatim(None, "the column of task ids; by default the run's")
+    missing_task: str | None = setting(None, "refuse or skip rows with no id; by default the run's")
     decimal: str | None = declared(TableData, "decimal")
     trials: str | None = verbatim(None, "the column of trials; by default the run's")
     exposure: str | None = verbatim(None, "the column of exposures; by default the run's")

@@ -67,7 +67,10 @@ def as_csv(by_task: "pd.DataFrame") -> str:
 
 def quoting(frame: "pd.DataFrame") -> Any:
     """Python's writer leaves a carriage return bare, and readers take that for a row's end."""
-    texts = [frame.columns, *(cells for _, cells in frame.items() if cells.dtype.kind == "O")]
+    texts = [
+        frame.columns.to_series(),
+        *(cells for _, cells in frame.items() if cells.dtype.kind == "O"),
+    ]
     returns = any(cells.astype(str).str.contains("\r", regex=False).any() for cells in texts)
     return csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
 

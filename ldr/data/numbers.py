@@ -23,7 +23,7 @@ def plain(text: pd.Series) -> NDArray[np.float64] | None:
     if pc.any(absent := pc.is_in(cells, _ABSENT)).as_py():
         cells = pc.if_else(absent, _NULL, cells)
     try:
-        return np.array(cells.cast(pa.float64()))
+        return np.asarray(cells.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
 

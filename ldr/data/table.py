@@ -186,12 +186,19 @@ class Table:
             return values.in_days(pd.TimedeltaIndex(cells)), clean
         if not isinstance(cells.dtype, pd.StringDtype):
             cells = self.text(column)
-        if self.decimal == "." and (plain := numbers.plain(cells)) is not None:
+        if self.decimal == "." and column not in self._plain:
+            self._plain[column] = numbers.plain(cells)
+        if (plain := self._plain.get(column)) is not None:
             return plain, clean  # the usual case, at a hundredth of the cost
         text = values.spelt(cells)
         return numbers.parse(
             text.str.lower().replace(values.TRUTHS) if truths else text, self.decimal
         )
+
+    @cached_property
+    def _plain(self) -> dict[str, NDArray[np.float64] | None]:
+        """A column is parsed once, although it is fitted and then encoded."""
+        return {}
 
     def classes(self, column: str) -> pd.Series:
         """One spelling for each value, so that 1.0 is 1 and Yes is yes."""

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 TEXT = pd.StringDtype("pyarrow")
@@ -70,9 +69,11 @@ def spelt(cells: pd.Series) -> pd.Series:
     return pd.Series(pd.array([*names, ""], TEXT).take(codes), cells.index)
 
 
-def contains(text: pd.Series, part: str) -> bool:
-    """Whether any cell does. On a short column, `Series.str` would take ten times as long."""
-    return bool(pc.any(pc.match_substring(pa.array(text.array), part)).as_py())
+def may_contain(text: pd.Series, part: str) -> bool:
+    """False only if no cell does. It searches Arrow's bytes, far faster than `Series.str`."""
+    cells = pa.array(text.array)
+    chunks = cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]
+    return any(part.encode() in bytes(chunk.buffers()[2] or b"") for chunk in chunks)
 
 
 def in_days(times: pd.Series | pd.Index) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ldr.data.schema import Schema
 from ldr.data.table import Table
+from ldr.data.values import places
 from ldr.errors import check_choice, listing
 from ldr.fitted import outliers, overlap
 from ldr.fitted.final_pass import EarlierHeads, Solved, solve
@@ -154,8 +155,8 @@ def _report(
 
 def _with_empty_tasks(report: pd.DataFrame, reading: Schema, table: Table) -> pd.DataFrame:
     """Tasks that the table names, and gives no labelled training rows."""
-    empty = reading.layout.named_tasks(table).difference(report.index, sort=False)
-    empty = empty[~(empty + ".0").isin(report.index)]
+    named = reading.layout.named_tasks(table)
+    empty = named[places(report.index, named) < 0]
     blank = {"status": "no rows", "rows": 0, "evidence": 0.0, "surprise": np.nan, "warning": ""}
     if not len(empty):
         return report

@@ -24,7 +24,8 @@ from ldr.progress import Progress
 class FittedModel(ModelState):
     """Draws of the shared weights, and under each a posterior for every task's head.
 
-    Wherever a method takes a `frame`, it also takes a path, an array, or a dict of arrays.
+    Wherever a method takes a `frame`, that may be of pandas, polars or Arrow. It also takes a path,
+    an array, or a dict of arrays.
     """
 
     report: pd.DataFrame | None = None
@@ -66,7 +67,7 @@ class FittedModel(ModelState):
         query = self.schema.query(self.schema.read(frame), self.tasks.index)
         ids, _ = layout.chosen(self.tasks.index, tasks)
         values = layout.predict_tasks(self.predictor, query, ids)
-        return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
+        return _indexed_like(pd.DataFrame(values.T, query.table.frame.index, ids), frame)
 
     def adapt(
         self,
@@ -130,6 +131,7 @@ def load(
 
 
 def _indexed_like(answers: pd.DataFrame, frame: Source) -> pd.DataFrame:
+    """From row numbers. A frame's first rows may have been part of its header."""
     if isinstance(frame, pd.DataFrame):
-        return answers.set_axis(frame.index)
+        return answers.set_axis(frame.index[len(frame) - len(answers) :])
     return answers.reset_index(drop=True)

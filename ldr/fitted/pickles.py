@@ -9,7 +9,8 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ldr.data.encoding.array import ArrayInput
-from ldr.data.encoding.columns import Category, Numeric
+from ldr.data.encoding.category import Category
+from ldr.data.encoding.numeric import Numeric
 from ldr.data.layouts import layout_of
 from ldr.data.schema import Schema
 from ldr.fitted.format import from_plain, to_plain

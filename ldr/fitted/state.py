@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from ldr.data import values
 from ldr.data.examples import Examples
 from ldr.data.schema import Schema
 from ldr.fitted.negatives import SyntheticNegatives
@@ -61,4 +62,4 @@ class ModelState:
 
     def example_numbers(self, examples: Examples) -> Indices:
         """The number of each example's task, or -1 if the model lacks it."""
-        return self.schema.layout.example_numbers(examples, self.tasks.index)
+        return values.places(self.tasks.index, examples.tasks)

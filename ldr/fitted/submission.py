@@ -1,6 +1,6 @@
 """The rows that `adapt` is given, and what is to be done with each task's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -51,10 +51,8 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     examples = examples.where(examples.for_training)
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled training rows to adapt to.")
-    # A task that the model knows takes the model's spelling of its id.
     index = model.tasks.index
-    found = reading.layout.example_numbers(examples, index)
-    examples = replace(examples, tasks=examples.tasks.where(found < 0, index[found]))
+    examples = examples.spelt_as(index)
     places, names = pd.factorize(examples.tasks)
     ids = pd.Index(names, name="task", dtype=index.dtype)
     model.schema.warn_of_lost_weights(reading.layout, table)

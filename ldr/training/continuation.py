@@ -10,15 +10,18 @@ import pandas as pd
 from torch import Tensor, nn
 
 from ldr.data.dataset import TaskDataset
-from ldr.data.encoding.columns import Numeric
+from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.numeric import Numeric
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema
-from ldr.data.table import Table, name_key
+from ldr.data.table import Table, column_key
+from ldr.data.values import level_keys, places
 from ldr.errors import LDRError, listing
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import AUTO
 from ldr.nn.encoders import ModuleEncoder
+from ldr.nn.image_shape import image_axes, is_image
 from ldr.nn.laplace_prior import LaplacePrior
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
@@ -45,22 +48,27 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
 
     def named(setting: str) -> set[str]:
         names = table.matching(getattr(settings, setting), f"Check data.{setting}.")
-        return set(map(name_key, names))
+        return set(map(column_key, names))
 
     def spelt(names: Sequence[str]) -> list[str]:
         return [table.spelling(name) for name in names]
 
     levels = getattr(schema.likelihood, "levels", ())
-    used = {name_key(feature.name) for feature in schema.features}
-    numeric = {name_key(f.name) for f in schema.features if isinstance(f, Numeric)}
-    positive = settings.positive and name_key(settings.positive)
+    used = {column_key(feature.name) for feature in schema.features}
+    numeric = {column_key(f.name) for f in schema.features if isinstance(f, Numeric)}
+    positive = [getattr(schema.likelihood, "positive", "")]
+    wanted = spelt([settings.positive]) if settings.positive else positive
+    arrays = [feature for feature in schema.features if isinstance(feature, ArrayInput)]
+    sides = {max(image_axes(tuple(x.shape))[1:]) for x in arrays if is_image(tuple(x.shape))}
     conflicts = {
         "data.features": settings.features is not None and used - named("features"),
         "data.ignore": used & named("ignore"),
         "data.categorical": numeric & named("categorical"),
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
-        "data.positive": positive and positive != getattr(schema.likelihood, "positive", None),
+        "data.positive": places(positive, wanted, level_keys)[0] < 0,
         "data.levels": settings.levels is not None and spelt(settings.levels) != spelt(levels),
+        "data.scale_arrays": not settings.scale_arrays and (not arrays or arrays[0].scale),
+        "data.image_size": settings.image_size and settings.image_size not in sides,
     }
     if differing := [setting for setting, differs in conflicts.items() if differs]:
         raise LDRError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from ldr.fitted.final_pass import solve
 from ldr.fitted.model import FittedModel
 from ldr.fitted.negatives import SyntheticNegatives
+from ldr.fitted.overlap import marks_of
 from ldr.inference.distributed import DistributedContext
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
 from ldr.nn.prior import ModelPrior
@@ -45,7 +46,8 @@ def finish(
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.float() for name, weight in weights.items()}
     laplace_prior = _laplace_prior(data, prior, draws, batches()) if network.sharing.shares else {}
-    digests = tasks.digests()  # whose scratch memory would otherwise come on top of the heads'
+    # First, or their scratch memory would come on top of the heads'.
+    digests, marks = tasks.digests(), marks_of(tasks)
     packed, evidence = solve(
         network, weights, schema.layout.samples(tasks), None, progress, context
     )
@@ -64,6 +66,7 @@ def finish(
         negatives=SyntheticNegatives.imitating(network, weights, tasks) if classes else None,
         settings=plain | {"chains": len(last), "solver_steps": network.inference.steps},
         laplace_prior=laplace_prior.copy,
+        marks=marks.copy,
     )
 
 

@@ -13,7 +13,6 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from ldr.errors import LDRError, check_choice
 from ldr.inference.distributed import DistributedContext
-from ldr.memory import memory_advice as memory_advice
 from ldr.nn.encoders import Encoder
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")

@@ -6,6 +6,7 @@ from ldr.errors import LDRError
 from ldr.inference.distributed import DistributedContext
 from ldr.inference.dynamics import Schedule
 from ldr.inference.graphs import CudaRecorder, Graphs
+from ldr.memory import memory_advice
 from ldr.nn.store import HeadSizes
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings
@@ -55,7 +56,7 @@ class Loop:
         keys = self._seed, trajectory.state.step, context.rank
         with (
             hardware.seeded(run.network.encoder, position.device, *keys),
-            hardware.memory_advice("in a training step", hardware.SMALLER_STEP),
+            memory_advice("in a training step", hardware.SMALLER_STEP),
         ):
             if batch.inputs.dtype != position.dtype:
                 batch = batch.to(position.device, position.dtype)

@@ -13,6 +13,7 @@ from ldr.fitted.model import FittedModel
 from ldr.inference.distributed import DistributedContext
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import likelihood_class, likelihood_from_json
+from ldr.memory import memory_advice
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.progress import Progress
@@ -158,7 +159,7 @@ class Run:
         with (
             torch.inference_mode(False),
             hardware.seeded(self.network.encoder, self.position.device, *keys),
-            hardware.memory_advice("solving the heads", hardware.SMALLER_MODEL),
+            memory_advice("solving the heads", hardware.SMALLER_MODEL),
         ):
             draws = draws or [self.position.data]
             self.model = finish(data, self.prior, draws, settings, context, progress)

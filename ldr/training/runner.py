@@ -13,6 +13,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ldr.launcher import Topology
+from ldr.memory import memory_advice
 from ldr.training import cluster, hardware
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -34,7 +35,7 @@ def fit(
     **settings: Any,
 ) -> None:
     """`settings` go to the Trainer. It goes on from the `checkpoint`, if there is one."""
-    with _quiet(threads), hardware.memory_advice("in training", hardware.SMALLER_STEP):
+    with _quiet(threads), memory_advice("in training", hardware.SMALLER_STEP):
         trainer = Trainer(
             # Under SLURM, Lightning resumes any hpc_ckpt_*.ckpt that it finds in this folder.
             default_root_dir=os.devnull,

@@ -43,7 +43,11 @@ def encoded(schema, **columns):
 )
 def test_a_value_has_one_spelling_in_any_column(spelling, forms):
     for value in forms:
-        for cells in (pd.Series([value]), pd.Series([value, "other"]), pd.Series([value, None], dtype=object)):
+        for cells in (
+            pd.Series([value]),
+            pd.Series([value, "other"]),
+            pd.Series([value, None], dtype=object),
+        ):
             for kind in (cells.dtype, "category"):
                 assert values.spelt(cells.astype(kind))[0] == spelling
 

@@ -106,3 +106,8 @@ def test_fresh_rows_draw_no_warning_though_some_equal_earlier_ones(design, marke
     model = model if marked else replace(model, marks=None)
     fresh = pd.concat([coarse(rng, 30, design), coarse(rng, 30, design)[::5]])
     assert not warned(model.adapt(fresh)).any()
+
+
+def test_trainings_rows_are_remembered_too():
+    model = fit(LONG[:200], steps=2).fitted
+    assert warned(model.adapt(LONG[::-1])).item() and not warned(model.adapt(LONG[200:])).item()

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from ldr.data import limits
 from ldr.data.io.header import find_header
-from ldr.data.values import TEXT, contains
+from ldr.data.values import TEXT, may_contain
 from ldr.errors import LDRError, listing
 
 _BLOCK_BYTES, _COLUMN_BYTES = 1 << 24, 1 << 14
@@ -77,7 +77,7 @@ def _check_quotes(frame: pd.DataFrame, text: str, delimiter: str, path: Path) ->
     if '"' not in text or frame.empty:
         return
     for name, column in frame.items():
-        if not (contains(column, "\n") or contains(column, "\r")):
+        if not (may_contain(column, "\n") or may_contain(column, "\r")):
             continue
         cells = column[column.str.contains("[\r\n]")]
         breaks = cells.str.count("\r\n?|\n")

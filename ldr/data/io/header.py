@@ -94,8 +94,8 @@ def without_subheadings(table: Table) -> Table:
     if len(top) <= 2 * _MOST_SUBHEADINGS or sum(kind.kind == "O" for kind in top.dtypes) < 2:
         return table
     sample, count = Table(top, table.source, table.decimal), _MOST_SUBHEADINGS
-    cells = np.stack([sample.words(name).to_numpy(object) for name in top], 1)
-    words = np.stack([sample.numbers(name)[1] for name in top], 1)
+    cells = np.stack([sample.words(name).to_numpy(object) for name in sample.names], 1)
+    words = np.stack([sample.numbers(name)[1] for name in sample.names], 1)
     filled = cells[:count] != ""
     numeric = ~words[count:].any(0) & (cells[count:] != "").any(0)
     recurs = (cells[:count, None] == cells[None, count:]).any(1)

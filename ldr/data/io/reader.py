@@ -25,7 +25,7 @@ from ldr.data.io.images import ImageSize, holds_images, read_images
 from ldr.data.io.text import read_text
 from ldr.data.numbers import decimal_mark
 from ldr.data.table import Table, column_key
-from ldr.data.values import contains
+from ldr.data.values import may_contain
 from ldr.errors import LDRError, check_choice
 from ldr.files import expand
 
@@ -145,7 +145,7 @@ def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | N
     ]
     shown: set[str] = set()
     for cells in columns:
-        if any(mark not in shown and contains(cells, mark) for mark in ".,"):
+        if any(mark not in shown and may_contain(cells, mark) for mark in ".,"):
             shown.update(decimal_mark(cells) or "")
     if len(shown) == 1:
         return shown.pop()
@@ -156,7 +156,7 @@ def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | N
         ".": usual == "." or delimiter != ("," if usual else ";"),
     }
     for mark, cells in itertools.product([m for m in settled if not settled[m]], columns):
-        if not contains(cells, mark):
+        if not may_contain(cells, mark):
             continue
         doubtful = cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*", na=False)
         if doubtful.any() and not decimal_mark(cells):
