@@ -120,6 +120,17 @@ class ModuleSettings(ModelSettings):
                 "A flat hyperprior leaves no proper posterior to sample. Use hyperposterior=point."
             )
 
+    def idle(self) -> list[str]:
+        """A sentence on each setting that the others leave with nothing to do."""
+        found = []
+        if self.hidden and (self.features == 0 or not isinstance(self.backbone, str | None)):
+            found.append("hidden has no effect with features=0, or on your own backbone.")
+        if self.hyperposterior == "point" and self.draws != SamplerSettings.draws:
+            found.append("draws has no effect with hyperposterior=point.")
+        if self.sharing == "none" and self.covariance != NetworkSettings.covariance:
+            found.append("covariance has no effect with sharing=none.")
+        return found
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TrainerSettings:

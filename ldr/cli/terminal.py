@@ -67,10 +67,8 @@ def as_csv(by_task: "pd.DataFrame") -> str:
 
 def quoting(frame: "pd.DataFrame") -> Any:
     """Python's writer leaves a carriage return bare, and readers take that for a row's end."""
-    texts = [
-        frame.columns.to_series(),
-        *(cells for _, cells in frame.items() if cells.dtype.kind == "O"),
-    ]
+    texts = [cells for _, cells in frame.items() if cells.dtype.kind == "O"]
+    texts.append(frame.columns.to_series())
     returns = any(cells.astype(str).str.contains("\r", regex=False).any() for cells in texts)
     return csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
 

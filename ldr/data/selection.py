@@ -23,13 +23,13 @@ def fit_features(
     """The feature columns' encodings; and, by name, why any columns were left out."""
     names = _chosen(table, layout, settings)
     _check_array_settings(table, names, settings)
-    categorical = _categorical(table, set(names) - set(table.arrays), settings)
+    codes = _categorical(table, set(names) - set(table.arrays), settings)
     kept: list[Feature] = []
     left_out: dict[str, str] = {}
     for name in names:
         if name in table.arrays:
             kept.append(ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size))
-        elif isinstance(found := fit_column(table, name, name in categorical), str):
+        elif isinstance(found := fit_column(table, name, name in codes), str):
             left_out[name] = found
         else:
             kept += found

@@ -26,6 +26,7 @@ SPLITS = {
     "testing": "test",
 }
 
+_NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal")
 _SEPARATOR = re.compile(r"(?<=[^\W\d_])[ _.-]+(?=[^\W_])|(?<=\d)[ _.-]+(?=[^\W\d_])")
 
 
@@ -185,6 +186,8 @@ class Table:
         if cells.dtype.kind == "m":
             return values.in_days(pd.TimedeltaIndex(cells)), clean
         if not isinstance(cells.dtype, pd.StringDtype):
+            if pd.api.types.infer_dtype(cells.astype(object)) in _NUMBER_OBJECTS:
+                return cells.astype(object).to_numpy(np.float64, na_value=np.nan), clean
             cells = self.text(column)
         if self.decimal == "." and column not in self._plain:
             self._plain[column] = numbers.plain(cells)

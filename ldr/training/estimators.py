@@ -52,8 +52,8 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         return tags
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release had no `categorical`, and its `model_` could not read an X."""
-        super().__setstate__({"categorical": ()} | state)
+        """The first release's `model_` could not read an X."""
+        super().__setstate__(state)
         if "model_" in state:
             self._adopt(state["model_"])
 

@@ -1,6 +1,7 @@
 """The LightningModule: it hands each of Lightning's hooks to a `Run` or to its `Loop`."""
 
 import inspect
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from ldr.training.run import NoRun, Run, network_for
 from ldr.training.trajectory import StepCounter
 from ldr.training.validation import HeldOut
 
+log = logging.getLogger(__name__)
+
 
 class LDRModule(LightningModule):
     """Baxter's hierarchical model. Fit it, then use `fitted`.
@@ -39,6 +42,9 @@ class LDRModule(LightningModule):
         super().__init__()
         self._given = given = ModuleSettings(**settings)
         check_backbone(given.backbone)
+        # Not refused, because released programs and grid searches pass these together.
+        for sentence in given.idle():
+            log.warning(sentence)
         self.hparams.update(vars(given))
         # This adds the arguments of a subclass, which Lightning finds in the frames above.
         caller = getattr(inspect.currentframe(), "f_back", None)

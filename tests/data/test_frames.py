@@ -106,10 +106,9 @@ def test_a_label_that_is_a_duration_is_its_days():
     assert found.schema.likelihood.centre == pytest.approx(expected.schema.likelihood.centre)
 
 
-@pytest.mark.parametrize(
-    "order", [("low", "high"), ("1", "0"), ("yes", "no"), ("low", "mid", "high")]
-)
+@pytest.mark.parametrize("order", ["low high", "1 0", "yes no", "low mid high"])
 def test_the_higher_of_two_ordered_labels_is_the_positive_one(order):
+    order = order.split()
     high, kind = sites()["x"] > 0, pd.CategoricalDtype(order, ordered=True)
     frame = sites().assign(label=high.map({False: order[0], True: order[-1]}).astype(kind))
     for source, more in (

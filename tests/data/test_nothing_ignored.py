@@ -87,3 +87,26 @@ def test_many_such_columns_make_few_warnings(caplog):
     schema = prepared(sites().join(x)).schema
     schema.inputs(schema.read(sites().join(x + 100)))
     assert len(caplog.messages) == 6 and "25 more columns" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "settings"),
+    [
+        ("model=linear model.hidden=8", {"features": 0, "hidden": 8}),
+        ("sharing=none model.covariance=full", {"sharing": "none", "covariance": "full"}),
+        ("hyperposterior=point hyperposterior.draws=3", {"hyperposterior": "point", "draws": 3}),
+    ],
+)
+def test_a_model_setting_that_another_makes_idle_is_not_passed_over(
+    words, settings, capsys, caplog
+):
+    *_, idle = settings
+    assert main(["train", *words.split()]) == 2 and idle in capsys.readouterr().err
+    ldr.LDRModule(**settings)
+    assert f"{idle} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("setting", [{"scale_arrays": False}, {"image_size": 8}])
+def test_init_refuses_another_encoding_of_arrays(setting):
+    with pytest.raises(LDRError, match=f"data.{next(iter(setting))} differs"):
+        ldr.TaskDataModule(ARRAYS, init=fit(ARRAYS, steps=2).fitted, **setting)

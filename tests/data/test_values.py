@@ -146,6 +146,14 @@ def test_truths_and_zeros_and_ones_are_one_label(trained, later):
     assert set(model.adapt(frame.astype({"label": later})).report["status"]) == {"unchanged"}
 
 
+@pytest.mark.parametrize("kind", [object, "category"])
+def test_a_typed_number_ignores_the_training_tables_decimal_mark(kind):
+    schema = prepared(sites(), decimal=",").schema
+    typed = pd.DataFrame({"x": [1.234, None]})
+    found, expected = (schema.inputs(schema.read(x)) for x in (typed.astype(kind), typed))
+    assert torch.equal(found, expected)
+
+
 def test_a_level_in_another_case_is_the_known_one_if_only_one_matches(caplog):
     schema = prepared(sites().assign(x=["Paris", "Aa", "AA", "07"] * 60)).schema
     caplog.clear()
@@ -260,13 +268,16 @@ def through(trip, frame):
 
 
 @pytest.mark.parametrize("ids", KINDS)
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None, phases=["generate"])
 @given(st.data())
 def test_a_row_has_one_prediction_alone_or_among_others_in_any_type_and_file(ids, data):
     model, frame, columns, expected = model_of(ids)
     rows = data.draw(st.lists(st.integers(0, 63), min_size=1, max_size=6))
     kinds = {name: data.draw(st.sampled_from(KINDS[kind][1])) for name, kind in columns.items()}
     trip = data.draw(st.sampled_from(["frame", "csv", "parquet", "arrow"]))
+    if trip == "parquet":  # in which a category of durations loses its unit
+        lost = [x for x, kind in columns.items() if kind == "duration" and kinds[x] == "category"]
+        kinds |= dict.fromkeys(lost, "m8[s]")
     for some in (rows, rows[:1]):
         answers = model.predict(through(trip, frame.iloc[some].astype(kinds)))
         assert answers["known_task"].all()

@@ -10,6 +10,7 @@ from tests.support import fit, prepared, table
 
 RNG = np.random.default_rng(7)
 ROWS = table().drop(columns="split").assign(n=20, days=2.5, died=[0, 1, 1] * 80, w=1.0)
+CONSTANT = ["n", "days", "w"]  # which would draw a warning as features
 Z = (ROWS["x1"] + RNG.standard_normal(240)).to_numpy()
 WORDS = np.array(["low", "mid", "High"])[np.digitize(Z, [-1, 1])]
 COUNTS = RNG.poisson(np.exp(1 + Z / 2)).clip(max=20)
@@ -36,7 +37,7 @@ def with_cell(values, cell):
     ],
 )
 def test_auto_chooses_without_a_warning(labels, settings, name, caplog):
-    dataset = prepared(ROWS.assign(label=labels), **settings)
+    dataset = prepared(ROWS.assign(label=labels), ignore=CONSTANT, **settings)
     assert dataset.schema.likelihood.name == name and dataset.chosen_as and not caplog.text
     roles = {settings.get(role) for role in ("trials", "exposure", "event")}
     assert roles.isdisjoint(feature.name for feature in dataset.schema.features)
@@ -59,9 +60,9 @@ def test_auto_chooses_without_a_warning(labels, settings, name, caplog):
     ],
 )
 def test_auto_says_what_numbers_look_like(labels, words, caplog):
-    prepared(ROWS.assign(label=labels), likelihood="gaussian")
+    prepared(ROWS.assign(label=labels), ignore=CONSTANT, likelihood="gaussian")
     assert not caplog.text
-    prepared(ROWS.assign(label=labels))
+    prepared(ROWS.assign(label=labels), ignore=CONSTANT)
     (message,) = caplog.messages
     assert all(word in message for word in words), message
 
@@ -145,7 +146,11 @@ def test_later_tables_need_an_exposure_but_no_trials_or_weights(caplog):
 
 
 def test_a_typo_among_two_words_and_heavy_weights_draw_warnings(caplog):
-    prepared(ROWS.assign(label=with_cell(np.where(Z > 0, "yes", "no"), "yse"), w=5000), weight="w")
+    prepared(
+        ROWS.assign(label=with_cell(np.where(Z > 0, "yes", "no"), "yse"), w=5000),
+        weight="w",
+        ignore=CONSTANT,
+    )
     typo, weights = caplog.messages
     assert "row 7: 'yse'" in typo and "average 5,000" in weights
 

@@ -61,7 +61,7 @@ def _to_pandas(table: pa.Table) -> pd.DataFrame:
     )
     pa.default_memory_pool().release_unused()
     for column in described:  # Parquet itself keeps only categories that are text
-        if column["pandas_type"] == "categorical" and (name := column["name"]) in frame:
+        if "ordered" in (column["metadata"] or {}) and (name := column["name"]) in frame:
             frame[name] = pd.Categorical(frame[name], ordered=column["metadata"]["ordered"])
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame

@@ -133,7 +133,10 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
             records.append({**json.loads(line.strip() or "{}")})
         except (ValueError, TypeError):
             raise LDRError(f"Cannot read {path}: line {number} is not a JSON object.") from None
-    return pd.DataFrame([*filter(None, records)], dtype=object).convert_dtypes()
+    rows = [*filter(None, records)]
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    columns = (np.fromiter((row.get(name) for row in rows), object) for name in names)
+    return pd.DataFrame(dict(zip(names, map(pd.array, columns), strict=True)))
 
 
 def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:
