@@ -28,7 +28,7 @@ from ldr.fitted.format import write_model
 from ldr.fitted.model import FittedModel, load
 from ldr.inference import kernels
 from ldr.progress import Progress
-from ldr.settings import BatchSettings, ModuleSettings, check, values
+from ldr.settings import BatchSettings, check, values
 from ldr.training import accelerator, defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
@@ -144,8 +144,6 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
         option = getattr(config, group)
         arguments |= {group: option.name, **_settings(option)}
     arguments |= {"solver": config.solver, "cuda_graphs": config.trainer.cuda_graphs}
-    if idle := ModuleSettings(**arguments).idle():
-        raise LDRError(f"The setting {idle[0]} Leave it out.")
     module = LDRModule(seed=config.seed, **arguments)
     module.checkpoints_hold_model = False  # it is saved beside them
     return module

@@ -66,7 +66,7 @@ class HeadStore:
         chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
         for number in np.unique(chunk):
             here = chunk == number
-            old = self._kept(number) if number < len(self.chunks) else packed[:0]
+            old = self._kept(int(number)) if number < len(self.chunks) else packed[:0]
             new = torch.cat([old, packed[: max(within[here].max() + 1 - len(old), 0)]])
             new[within[here]] = packed[here]
             chunks[number : number + 1] = [new.detach]
@@ -83,7 +83,7 @@ class HeadStore:
             if chunk[start] < 0:
                 packed[start:end] = np.tile(prior, outputs)
             else:
-                stored = self._kept(chunk[start]).numpy()
+                stored = self._kept(int(chunk[start])).numpy()
                 stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
         by_head = torch.from_numpy(packed).transpose(0, 1).unflatten(2, (outputs, -1)).flatten(1, 2)
         heads, points = by_head.split([len(prior) - point, point], -1)

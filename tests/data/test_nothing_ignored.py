@@ -90,18 +90,18 @@ def test_many_such_columns_make_few_warnings(caplog):
 
 
 @pytest.mark.parametrize(
-    ("words", "settings"),
+    "settings",
     [
-        ("model=linear model.hidden=8", {"features": 0, "hidden": 8}),
-        ("sharing=none model.covariance=full", {"sharing": "none", "covariance": "full"}),
-        ("hyperposterior=point hyperposterior.draws=3", {"hyperposterior": "point", "draws": 3}),
+        {"features": 0, "hidden": 8},
+        {"sharing": "none", "covariance": "full"},
+        {"hyperposterior": "point", "draws": 3},
     ],
+    ids=str,
 )
-def test_a_model_setting_that_another_makes_idle_is_not_passed_over(
-    words, settings, capsys, caplog
-):
-    *_, idle = settings
-    assert main(["train", *words.split()]) == 2 and idle in capsys.readouterr().err
+def test_a_model_setting_that_another_makes_idle_draws_a_warning(settings, caplog):
+    other, idle = settings
+    ldr.LDRModule(**{other: settings[other]})
+    assert not caplog.text
     ldr.LDRModule(**settings)
     assert f"{idle} has no effect" in caplog.text
 

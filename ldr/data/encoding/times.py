@@ -101,12 +101,11 @@ def _days(table: Table, column: str, form: str) -> Array:
     other = form_of(table.where(lost), column) if dated else None
     if other in (None, ISO, DURATION):
         _refuse(table, column, lost, form)
-    # A date that both forms can read must not depend on which the other rows have.
     again = _parsed(cells, other)
-    if (np.isnan(again[lost])).any() or (np.abs(again - found) > 0).any():
-        _refuse(
-            table, column, lost & np.isnan(again) if np.isnan(again[lost]).any() else lost, form
-        )
+    if (unread := lost & np.isnan(again)).any():
+        _refuse(table, column, unread, form)
+    if (np.abs(again - found) > 0).any():  # such a date would depend on the rows beside it
+        _refuse(table, column, lost, form)
     return np.where(lost, again, found)
 
 
@@ -133,6 +132,5 @@ def _parsed(cells: pd.Series, form: str) -> Array:
         cells = cells.str.replace(r"/\d{4}-\d\d-\d\d$", "", regex=True)  # the end of a week
         for quarter, month in enumerate(("01", "04", "07", "10"), 1):
             cells = cells.str.replace(f"Q{quarter}", f"-{month}")
-        cells = cells.where(cells.str.contains(r"\d[ ./-]\d|^\d{8}$"), "")  # not a bare number
     moments = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
     return values.in_days(pd.DatetimeIndex(moments).tz_localize(None))
