@@ -38,7 +38,7 @@ def column_key(name: object) -> str:
 def headless(names: Iterable[str]) -> str:
     """A sentence to end an error with, if these names of columns look like a row of data."""
     given, words = numbers.parse(pd.Series([*names], dtype=values.TEXT), ".")
-    if not (2 * words.sum() <= len(words) or (given % 1 > 0).any()):
+    if not (2 * words.sum() < len(words) or (given % 1 > 0).any()):
         return ""
     return " These look like data, so the header may be missing. Add a first row of column names."
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -122,15 +122,20 @@ def _cells(table: Table, column: str) -> pd.Series:
 
 def _parsed(cells: pd.Series, form: str) -> Array:
     """NaN where a cell has another form. A period counts as its first day."""
-    text = cells.dtype.kind not in _TYPED
+    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    given: Any = distinct if cells.dtype.kind in _TYPED else _for_pandas(distinct, form)
     if form == DURATION:
-        if text:
-            cells = cells.where(cells.str.fullmatch(_DURATION), "")
-            cells = cells.str.replace(r"^(\d\d:\d\d)$", r"\1:00", regex=True)
-        return values.in_days(pd.to_timedelta(cells, errors="coerce"))
-    if text and form == ISO:
-        cells = cells.str.replace(r"/\d{4}-\d\d-\d\d$", "", regex=True)  # the end of a week
+        return values.in_days(pd.to_timedelta(given, errors="coerce"))[codes]
+    moments = pd.to_datetime(given, format=form, errors="coerce", utc=True)
+    return values.in_days(pd.DatetimeIndex(moments).tz_localize(None))[codes]
+
+
+def _for_pandas(text: pd.Index, form: str) -> pd.Index:
+    if form == DURATION:  # it would take a bare number for nanoseconds
+        text = text.where(text.str.fullmatch(_DURATION), "")
+        return text.str.replace(r"^(\d\d:\d\d)$", r"\1:00", regex=True)
+    if form == ISO and text.str.contains("[Q/]").any():
+        text = text.str.replace(r"/\d{4}-\d\d-\d\d$", "", regex=True)  # the end of a week
         for quarter, month in enumerate(("01", "04", "07", "10"), 1):
-            cells = cells.str.replace(f"Q{quarter}", f"-{month}")
-    moments = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
-    return values.in_days(pd.DatetimeIndex(moments).tz_localize(None))
+            text = text.str.replace(f"Q{quarter}", f"-{month}")
+    return text

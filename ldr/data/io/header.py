@@ -90,12 +90,13 @@ def without_subheadings(table: Table) -> Table:
 
     Such a row has no number or recurring value anywhere, and words above columns of numbers.
     """
-    top = table.frame.iloc[:HEADER_LINES, :HEADER_LINES]
-    if len(top) <= 2 * _MOST_SUBHEADINGS or sum(kind.kind == "O" for kind in top.dtypes) < 2:
-        return table
-    sample, count = Table(top, table.source, table.decimal), _MOST_SUBHEADINGS
-    cells = np.stack([sample.words(name).to_numpy(object) for name in sample.names], 1)
-    words = np.stack([sample.numbers(name)[1] for name in sample.names], 1)
+    count = _MOST_SUBHEADINGS
+    if len(table) <= 2 * count or any(map(_is_number, table.frame.iloc[0, :HEADER_LINES])):
+        return table  # as nearly every table does
+    top = table.frame.iloc[:HEADER_LINES, :HEADER_LINES].astype(object).to_numpy()
+    sample = Table(pd.DataFrame({"": top.ravel()}, dtype=object), table.source, table.decimal)
+    cells = sample.words("").to_numpy(object).reshape(top.shape)
+    words = sample.numbers("")[1].reshape(top.shape)
     filled = cells[:count] != ""
     numeric = ~words[count:].any(0) & (cells[count:] != "").any(0)
     recurs = (cells[:count, None] == cells[None, count:]).any(1)
@@ -108,3 +109,7 @@ def without_subheadings(table: Table) -> Table:
         f"beginning {listing(cells[0][filled[0]], 3)}. The data start below that."
     )
     return table.where(np.arange(len(table)) >= skipped)
+
+
+def _is_number(cell: object) -> bool:
+    return str(cell).lstrip("-").replace(".", "", 1).isdigit()

@@ -1,5 +1,6 @@
 """The one reader: any source as a `Table`."""
 
+import io
 import itertools
 import json
 import os
@@ -128,12 +129,13 @@ def _read_stata(path: Path) -> pd.DataFrame:
 def _read_json_lines(path: Path) -> pd.DataFrame:
     """Not by `pd.read_json`, which rounds long ids where a record lacks one."""
     records = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         try:
             records.append({**json.loads(line.strip() or "{}")})
         except (ValueError, TypeError):
             raise LDRError(f"Cannot read {path}: line {number} is not a JSON object.") from None
-    rows = [*filter(None, records)]
+    if not (rows := [*filter(None, records)]):
+        raise LDRError(f"{path} is empty.")
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
     columns = (np.fromiter((row.get(name) for row in rows), object) for name in names)
     return pd.DataFrame(dict(zip(names, map(pd.array, columns), strict=True)))

@@ -11,6 +11,7 @@ from ldr.data import limits
 from ldr.errors import LDRError
 
 _BLOCK_BYTES = 1 << 24
+_ZIP = b"PK\x03\x04"
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # A table is not prose. Judged by its letters, valid UTF-8 can lose to Windows-1252.
 _UNJUDGED: Any = {"steps": 1, "chunk_size": 1, "threshold": inf, "preemptive_behaviour": False}
@@ -28,7 +29,7 @@ def read_text(path: Path) -> str:
     with xopen(io.BytesIO(packed), "rb", threads=0) as file:
         data = file.read()
     text = from_bytes(data, cp_isolation=_ENCODINGS, **_UNJUDGED).best()
-    if text is None or min(str(text)[:1024], default="\t") < "\t":  # which only binary data has
+    if text is None or "\0" in str(text)[:1024] or data.startswith(_ZIP):
         raise LDRError(
             f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252. If it is an archive, or "
             "a spreadsheet that is old, locked, damaged or not Excel's, save the table as .xlsx, "
