@@ -171,6 +171,7 @@ class ColumnSettings:
     event: str | None = verbatim(None, "the column that is 1 for an event, 0 for a censored time")
     weight: str | None = verbatim(None, "the column of row weights; 2 counts a row twice")
     decimal: str | None = verbatim(None, "the decimal mark, where that is in doubt")
+    skip_rows: int | None = setting(None, "rows under the header that are not data", least=0)
     scale_arrays: bool = setting(True, "standardise arrays; false passes them on as they are")
     image_size: int | None = setting(
         None, "scale images to this longer side; files to at most 64", least=1

@@ -14,7 +14,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.model import FittedModel, load
-from ldr.settings import values
+from ldr.settings import check, values
 
 
 def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
@@ -48,6 +48,7 @@ def model(config: UsesRun) -> FittedModel:
 
 def table(model: FittedModel, data: NewRows) -> tuple[Table, Schema]:
     """And the schema that reads it, since `data` may name the columns otherwise than the run."""
+    check(data, "data.")
     header = replace(model.schema.layout, task=data.task or model.schema.layout.task)
-    found = model.schema.with_layout(header).read(data.path, data.decimal)
+    found = model.schema.with_layout(header).read(data.path, data.decimal, data.skip_rows)
     return found, model.schema.for_table(found, **values(data, Layout))

@@ -10,6 +10,7 @@ import pyarrow.parquet
 from ldr.cli import inputs, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
+from ldr.data.values import spelt
 from ldr.files import replacing
 
 _COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
@@ -29,6 +30,8 @@ def run(config: Predict) -> None:
         predictions = model.predict_table(table, config.tasks, bar("Predicting"))
     with replacing(out) as draft:
         if _is_parquet(out):
+            if "task" in predictions and predictions["task"].dtype == object:  # of mixed types
+                predictions["task"] = spelt(predictions["task"])
             predictions.to_parquet(draft, index=False)
         else:
             packing: Literal["gzip"] | None = "gzip" if out.suffix == ".gz" else None

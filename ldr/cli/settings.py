@@ -124,6 +124,7 @@ class NewRows:
     task: str | None = verbatim(None, "the column of task ids; by default the run's")
     missing_task: str | None = setting(None, "refuse or skip rows with no id; by default the run's")
     decimal: str | None = declared(TableData, "decimal")
+    skip_rows: int | None = declared(TableData, "skip_rows")
     trials: str | None = verbatim(None, "the column of trials; by default the run's")
     exposure: str | None = verbatim(None, "the column of exposures; by default the run's")
 

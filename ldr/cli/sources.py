@@ -52,7 +52,7 @@ def of_run(run: Path, later: tuple[Path, ...] = ()) -> list[Source]:
             return [run / os.path.relpath(expand(path), config["out"]), expand(path)]
 
         if "run" not in config:  # the model has the names that `train` was given
-            return [Source(places(data["path"]), {})]
+            return [Source(places(data["path"]), _names({"skip_rows": data.get("skip_rows")}))]
         # The first release's `adapt` listed none, but it named the run that it began from.
         parent, later = Source(places(config["run"]), {}).find(), (*later, run)
         earlier = of_run(parent, later) if parent and parent not in later else []

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ldr.data.examples import Examples, distinct
+from ldr.data.examples import Examples, distinct, warn_of_lookalikes
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema, labels_of
 from ldr.data.selection import fit_features
 from ldr.data.table import Table
-from ldr.data.values import id_keys, lookalikes
 from ldr.errors import LDRError
 from ldr.likelihoods.choice import choose
 from ldr.ragged.tasks import Tasks
@@ -63,11 +62,7 @@ def prepare(
         kind = "labelled rows whose split is train" if splits else "labelled rows"
         raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
     ids, left_out = distinct(rows.tasks), dict[str, str]()
-    if alike := lookalikes(ids, id_keys):
-        log.warning(
-            f"{table.source}: {alike[0]!r} and {alike[1]!r} are two tasks, though they may be one "
-            "value that was written in two ways. If they are one, spell them alike."
-        )
+    warn_of_lookalikes(table, ids)
     splits = layout.scorable(splits, ids)
     if schema is None:
         layout.reserved(table)  # which refuses a column with two roles

@@ -1,5 +1,6 @@
 """Labelled cells of a table, in one form whatever its layout."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -10,12 +11,23 @@ from numpy.typing import ArrayLike, NDArray
 from ldr.data import values
 from ldr.data.table import Table
 
+log = logging.getLogger(__name__)
+
 SPLIT_NAMES = ("all", "train", "val", "test")
 
 
 def distinct(ids: pd.Index) -> pd.Index:
     """`Index.unique` would make a Python string of every entry, and keep them."""
     return pd.Index(ids.array.unique())
+
+
+def warn_of_lookalikes(table: Table, ids: pd.Index) -> None:
+    """They are not merged, because 250 and 250.0 may be different codes."""
+    if alike := values.lookalikes(ids, values.id_keys):
+        log.warning(
+            f"{table.source}: {alike[0]!r} and {alike[1]!r} are two tasks, though they may be one "
+            "value that was written in two ways. If they are one, spell them alike."
+        )
 
 
 @dataclass(frozen=True)

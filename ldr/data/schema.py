@@ -14,6 +14,7 @@ from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.numeric import Numeric
 from ldr.data.examples import Examples
+from ldr.data.io.arrow import is_frame
 from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.layouts.base import Query
@@ -65,14 +66,18 @@ class Schema:
         only = self.features[0] if len(self.features) == 1 else None
         return only if isinstance(only, ArrayInput) else None
 
-    def read(self, source: Source, decimal: str | None = None) -> Table:
+    def read(
+        self, source: Source, decimal: str | None = None, skip_rows: int | None = None
+    ) -> Table:
         """A later table, which need have no labels."""
-        if self.matrix:
-            given = self.matrix.named(source), self.matrix.header, decimal, self.decimal
-            return self.matrix.with_tasks(read_table(*given))
+        if skip_rows is None and is_frame(source):  # whose answers must line up with its rows
+            skip_rows = 0
         header = self.layout.header_to_predict([feature.name for feature in self.features])
+        if self.matrix:
+            source, header = self.matrix.named(source), self.matrix.header
         shape = tuple(self.array.shape) if self.array else ()
-        return read_table(source, header, decimal, self.decimal, shape)
+        table = read_table(source, header, decimal, self.decimal, shape, skip_rows)
+        return self.matrix.with_tasks(table) if self.matrix else table
 
     def for_table(self, table: Table, **names: Any) -> "Schema":
         """With the layout `renamed` for a later table."""

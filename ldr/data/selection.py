@@ -54,8 +54,17 @@ def _chosen(table: Table, layout: Layout, settings: ColumnSettings) -> list[str]
         if clash := [name for name in wanted if name in reserved]:
             roles = ", ".join(["task", "label", *layout.extra_columns])
             raise LDRError(f"data.features lists {listing(clash)}: the {roles} or split column.")
-    skipped = {*reserved, *table.matching(settings.ignore, "Check data.ignore.")}
-    return [name for name in wanted if name not in skipped]
+    ignored = table.matching(settings.ignore, "Check data.ignore.")
+    if layout.split_column(table) in ignored:
+        log.warning("data.ignore leaves the split in force. To use every row, set data.split= .")
+    skipped = {*reserved, *ignored}
+    chosen = [name for name in wanted if name not in skipped]
+    if settings.features is None and (ids := table.find(layout.task)) in chosen:
+        log.warning(
+            f"{table.location(str(ids))} is a feature, because the tasks are {layout.origin}. "
+            "For classes within each of its tasks, use data.label with likelihood=categorical."
+        )
+    return chosen
 
 
 def _categorical(table: Table, columns: set[str], settings: ColumnSettings) -> set[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -56,6 +56,12 @@ class Table:
     """Inputs with several numbers a row. They stay whole: row number i is `array[i - 1]`."""
     images: bool = False
     """Whether it came from image files, so that its columns only describe them."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """By column, the error that using it raises."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """The first release pickled no `unreadable`."""
+        vars(self).update({"unreadable": {}} | fields)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -154,11 +160,18 @@ class Table:
         # Stacked label columns are indexed by the column that each cell came from, too.
         name, row = cells.index[0] if cells.index.nlevels == 2 else (column, cells.index[0])
         cell = listing(cells.iloc[:1])
+        if row == 1 and len(cells) <= 2 < len(self) and cells.index.get_level_values(-1).max() <= 2:
+            problem += " If the first rows belong to the header, data.skip_rows leaves them out."
         return f"{self.location(name)}, row {row}{others}: {cell} {problem}"
+
+    def _cells(self, column: str) -> pd.Series:
+        if column in self.unreadable:
+            raise LDRError(self.unreadable[column])
+        return self.columns[column]
 
     def text(self, column: str) -> pd.Series:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""
-        return values.spelt(self.columns[column])
+        return values.spelt(self._cells(column))
 
     def words(self, column: str) -> pd.Series:
         """Text, with one spelling for a missing value (empty) and for true and false."""
@@ -180,7 +193,7 @@ class Table:
 
         A duration is its days. With `truths`, true and false are one and zero.
         """
-        cells, clean = self.columns[column], np.zeros(len(self), bool)
+        cells, clean = self._cells(column), np.zeros(len(self), bool)
         if cells.dtype.kind in "fiu":
             return cells.to_numpy(np.float64, na_value=np.nan), clean
         if cells.dtype.kind == "m":

@@ -23,12 +23,12 @@ TRUTHS = {"false": "0", "true": "1"}
 # How programs print typed values. 007 and 1.10 are not among these, so each is only itself.
 _WHOLE = r"-?(?:0|[1-9]\d*)\.0+"
 _SCIENTIFIC = r"-?\d(?:\.\d+)?e[+-]\d{1,3}"
-_CLOCK = r"\d\d:\d\d:\d\d(?:\.\d+)?"
+_CLOCK = r"\d?\d:\d\d:\d\d(?:\.\d+)?"
 _MOMENT = rf"\d{{4}}-\d\d-\d\d[T ](?:{_CLOCK}|\d\d:\d\d)(?: ?(?:Z|UTC|[+-]\d\d:?\d\d))?"
-DURATION = rf"-?\d+ days?(?:,? \+?\d?\d:\d\d:\d\d(?:\.\d+)?)?|{_CLOCK}"
+DURATION = rf"-?\d+ days?(?:,? \+?{_CLOCK})?|{_CLOCK}"
 _PRINTED: dict[str, Callable[[str], Any]] = {
     "(?i:true|false)": lambda text: TRUTHS[text.lower()],
-    _WHOLE: Decimal,
+    _WHOLE: lambda text: _plain(Decimal(text)),
     _SCIENTIFIC: float,
     _MOMENT: pd.Timestamp,
     DURATION: pd.Timedelta,
@@ -37,18 +37,17 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 
 
 def spell(value: Any) -> str:
-    """Text stays as it was typed. A whole number has no point, and a moment is in UTC."""
+    """Text and a Decimal stay as typed. A whole float has no point, and a moment is in UTC."""
     match value:
-        case float() | np.floating() | Decimal() if math.isfinite(value):
-            if value == int(value):
-                return str(int(value))
-            return format(Decimal(str(value)), "f").rstrip("0")
+        case float() | np.floating() if math.isfinite(value):
+            return str(int(value)) if value == int(value) else _plain(Decimal(str(value)))
         case datetime.datetime() | np.datetime64():
             moment = pd.Timestamp(value)
             moment = moment.tz_convert(None) if moment.tz else moment
             return str(moment).removesuffix(" 00:00:00")
         case datetime.timedelta() | np.timedelta64():
-            return str(pd.Timedelta(value))
+            with suppress(OverflowError, ValueError):
+                return str(pd.Timedelta(value))
         case bytes():
             return value.decode("utf-8", "replace").strip()
     return str(value).strip()
@@ -99,7 +98,7 @@ def id_keys(ids: pd.Index) -> pd.Index:
 def level_keys(levels: pd.Index) -> pd.Index:
     """Looser than `id_keys`: case does not count, and neither does how a number is written."""
     words = map(name_key, id_keys(levels))
-    return pd.Index([spell(Decimal(x)) if _NUMBER.fullmatch(x) else x for x in words], dtype=TEXT)
+    return pd.Index([_plain(Decimal(x)) if _NUMBER.fullmatch(x) else x for x in words], dtype=TEXT)
 
 
 def places(
@@ -135,6 +134,11 @@ def lookalikes(names: pd.Index, keys: Callable[[pd.Index], pd.Index]) -> list[st
     theirs = keys(names)
     twice = theirs[theirs.duplicated()]
     return list(names[theirs == twice[0]]) if len(twice) else []
+
+
+def _plain(number: Decimal) -> str:
+    """With no exponent, and no zeros that it does not need."""
+    return str(int(number)) if number == int(number) else format(number, "f").rstrip("0")
 
 
 def _as_index(names: Any) -> pd.Index:

@@ -21,7 +21,7 @@ from ldr.files import displaced, recover, replacing
 from ldr.fitted import snapshot
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.snapshot import FOLDER, MANIFEST, StoredFile
-from ldr.fitted.state import ModelState, Origin
+from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
 from ldr.nn.network import Network
 from ldr.nn.store import HeadSizes, HeadStore
@@ -48,17 +48,16 @@ def write_model(model: ModelState, directory: Path) -> None:
         manifest = _manifest(model) | {"files": checksums}
         manifest["checksum"] = _manifest_checksum(manifest)
         (draft / MANIFEST).write_bytes(written := json.dumps(manifest, indent=1).encode())
-    if model.origin:
-        model.origin.versions.add(_version(written))
+    model.versions.setdefault(directory.resolve() / FOLDER, set()).add(_version(written))
 
 
 def is_overtaken(model: ModelState, directory: Path) -> bool:
-    """Whether it was loaded from there, and another writer has since saved a different model."""
-    if model.origin is None or model.origin.folder != directory.resolve() / FOLDER:
+    """Whether it was loaded or saved there, and another writer has since saved another model."""
+    if not (seen := model.versions.get(folder := directory.resolve() / FOLDER)):
         return False
-    recover(model.origin.folder)
-    manifest = model.origin.folder / MANIFEST
-    return manifest.exists() and _version(manifest.read_bytes()) not in model.origin.versions
+    recover(folder)
+    manifest = folder / MANIFEST
+    return manifest.exists() and _version(manifest.read_bytes()) not in seen
 
 
 def read_model(
@@ -76,7 +75,7 @@ def read_model(
     model = _assemble(kind, manifest, open_file, backbone, solver)
     named = folder in (directory, displaced(directory))  # the model's own folder, and not a run
     home = directory.resolve() if named else directory.resolve() / FOLDER
-    return replace(model, origin=Origin(home, {_version(text)}))
+    return replace(model, versions={home: {_version(text)}})
 
 
 def to_plain(model: ModelState) -> dict[str, Any]:

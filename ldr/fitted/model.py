@@ -44,7 +44,7 @@ class FittedModel(ModelState):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Only the first release pickled a model's fields."""
-        vars(self).update(pickles.from_first_release(fields))
+        vars(self).update(pickles.from_first_release(fields), versions={})
 
     def predict(self, frame: Source, tasks: Sequence[str] | None = None) -> pd.DataFrame:
         """One row for each row of a frame, in order; a data frame keeps its index.
@@ -67,7 +67,7 @@ class FittedModel(ModelState):
         query = self.schema.query(self.schema.read(frame), self.tasks.index)
         ids, _ = layout.chosen(self.tasks.index, tasks)
         values = layout.predict_tasks(self.predictor, query, ids)
-        return _indexed_like(pd.DataFrame(values.T, query.table.frame.index, ids), frame)
+        return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
 
     def adapt(
         self,
@@ -104,7 +104,7 @@ class FittedModel(ModelState):
         with locked(folder := expand(directory), queue=True):
             if self.report is not None and not overwrite and is_overtaken(self, folder):
                 raise LDRError(
-                    f"{folder} has changed since this model was loaded from it, and saving would "
+                    f"{folder} has changed since this model was loaded or saved, and saving would "
                     "lose that change. Load it and adapt it again, or pass overwrite=True."
                 )
             write_model(self, folder)
@@ -131,7 +131,6 @@ def load(
 
 
 def _indexed_like(answers: pd.DataFrame, frame: Source) -> pd.DataFrame:
-    """From row numbers. A frame's first rows may have been part of its header."""
     if isinstance(frame, pd.DataFrame):
-        return answers.set_axis(frame.index[len(frame) - len(answers) :])
+        return answers.set_axis(frame.index)
     return answers.reset_index(drop=True)

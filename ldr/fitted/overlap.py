@@ -76,20 +76,23 @@ def _coincidence(model: ModelState, marks: Marks, given: Tasks, hashes: Marks) -
     """For each task, the chance that two different rows are equal, from how often others are."""
     marks, rows = marks[:_SURVEYED_TASKS], model.tasks["rows"].to_numpy()[:_SURVEYED_TASKS]
     owners, places = np.nonzero(marks != _NO_MARK)
-    twins, pairs = _PRIOR_TWINS, 1.0
-    # In a wide table all tasks have the same rows, so only a task's own are compared.
-    apart = int(model.schema.layout.shares_rows)
-    for tasks, values, sizes in (
+    samples = [
         (owners, marks[owners, places], rows * (marks[:, 0] != _NO_MARK)),
         (given.owners, hashes, given.lengths),
-    ):
-        twins += _twins(_keys(apart * tasks, values)).sum()
-        pairs += (sizes[tasks] - 1.0).sum() if apart else len(tasks) * (sizes.sum() - 1.0)
+    ]
+    # A task's rows can be more alike than those of different tasks.
+    twins = sum(_twins(_keys(tasks, values)).sum() for tasks, values, _ in samples)
+    pairs = sum((sizes[tasks] - 1.0).sum() for tasks, _, sizes in samples)
+    usual = twins / (1 + pairs)
+    if not model.schema.layout.shares_rows:  # in a wide table all tasks have the same rows
+        twins = sum(_twins(values).sum() for _, values, _ in samples)
+        pairs = sum(len(tasks) * (sizes.sum() - 1.0) for tasks, _, sizes in samples)
+    usual = max(usual, (_PRIOR_TWINS + twins) / (1 + pairs))
     own = np.bincount(given.owners, _twins(_keys(given.owners, hashes)))
-    return np.maximum(twins / pairs, own / (given.lengths * (given.lengths - 1)).clip(1))
+    return np.maximum(usual, own / (given.lengths * (given.lengths - 1)).clip(1))
 
 
-def _twins(keys: Indices) -> Indices:
+def _twins(keys: Indices | Marks) -> Indices:
     """How many others each one equals."""
     _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return counts[places] - 1

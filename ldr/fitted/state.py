@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -19,14 +19,6 @@ from ldr.nn.network import Network
 from ldr.nn.predictor import Predictor
 from ldr.nn.store import HeadStore
 from ldr.ragged.tasks import Indices
-
-
-class Origin(NamedTuple):
-    """The folder that a model was loaded from. The models that are adapted from it share this."""
-
-    folder: Path
-    versions: set[str]
-    """Those of the folder's models that they have read or written."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -52,8 +44,8 @@ class ModelState:
     """Read only by a run that goes on from this one, and by a forecast."""
     marks: Callable[[], dict[str, Tensor]] | None = field(default=None, kw_only=True)
     """Hashes of a few of each task's rows, which only `adapt` reads. Older models have none."""
-    origin: Origin | None = field(default=None, kw_only=True)
-    """Not saved."""
+    versions: dict[Path, set[str]] = field(default_factory=dict, kw_only=True)
+    """By folder, the saves that it has read or written. Models adapted from it share this."""
 
     @cached_property
     def predictor(self) -> Predictor:

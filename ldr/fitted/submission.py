@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ldr.data.examples import warn_of_lookalikes
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -55,6 +56,7 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     examples = examples.spelt_as(index)
     places, names = pd.factorize(examples.tasks)
     ids = pd.Index(names, name="task", dtype=index.dtype)
+    warn_of_lookalikes(table, ids)
     model.schema.warn_of_lost_weights(reading.layout, table)
     reading = reading.including(examples, ids if mode == "replace" else ids.difference(index))
     tasks = reading.tasks(examples, places.astype(np.int64), len(ids))

@@ -43,12 +43,14 @@ class TaskDataModule(LightningDataModule):
         )
         if self.init is None:
             header = layout_of(**values(given, Layout)).header
-            self.table = read_table(given.table, header, given.decimal, image_size=given.image_size)
+            self.table = read_table(
+                given.table, header, given.decimal, None, given.image_size, given.skip_rows
+            )
             self.dataset = prepare(self.table, given)
             if self.dataset.chosen_as and self.dataset.schema.likelihood.name in AUTO.values():
                 self._open_to = replace(given, table=None)
         else:
-            self.table = self.init.schema.read(given.table, given.decimal)
+            self.table = self.init.schema.read(given.table, given.decimal, given.skip_rows)
             schema = continuation.schema(self.init, self.table, given)
             self.dataset = prepare(self.table, given, schema, seen=list(self.init.tasks.index))
             continuation.warn_of_lost_heads(self.init, self.dataset)

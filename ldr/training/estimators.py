@@ -91,7 +91,7 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         if column is None or column in columns:
             return None if column is None else columns.index(column)
         if isinstance(column, Integral) and -len(columns) <= int(column) < len(columns):
-            return int(column)
+            return int(column) % len(columns)
         raise LDRError(
             f"{key}={column!r} is not a column of X, which has {listing(columns)}. "
             "In a pipeline, keep the names with set_output(transform='pandas'), or give a position."
@@ -111,7 +111,7 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
 
     def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
-        codes = np.atleast_1d(np.array(self.categorical, object))
+        codes = _listed(self.categorical)
         reading["categorical"] = [self._column("categorical", code, frame) for code in codes]
         if sample_weight is not None:
             frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})
@@ -129,6 +129,13 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         threads = defaults.threads(data.batch_rows, network)
         runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
         self._adopt(module.fitted)
+
+
+def _listed(columns: Any) -> list[Any]:
+    """Names or positions, from one of them, several, or a mask."""
+    listed = [] if columns is None else np.atleast_1d(np.array(columns, object)).tolist()
+    masks = all(isinstance(each, bool | np.bool_) for each in listed)
+    return np.flatnonzero(listed).tolist() if masks else listed
 
 
 def _as_series(y: Any) -> Any:

@@ -48,7 +48,10 @@ def test_a_categorical_of_integers_predicts_as_words_do():
     assert np.sqrt(np.mean((predictions - frame["label"]) ** 2)) < 0.25
 
 
-@pytest.mark.parametrize(("names", "codes"), [(True, ["ward"]), (True, "ward"), (False, [2])])
+@pytest.mark.parametrize(
+    ("names", "codes"),
+    [(True, ["ward"]), (True, "ward"), (False, [-1]), (True, [False, False, True])],
+)
 def test_the_estimators_take_categorical(names, codes):
     x, y = wards().drop(columns="label"), wards()["label"]
     estimator = ldr.LDRRegressor(0, categorical=codes, **SMALL).fit(x if names else x.values, y)
@@ -61,7 +64,8 @@ def test_an_ordered_feature_has_its_rank_too():
     kind = pd.CategoricalDtype(["low", "mid", "high", "top"], ordered=True)
     frame = sites().assign(x=pd.Series(["high", "low", "top"] * 80, dtype=kind))
     enum = pl.from_pandas(frame.astype({"x": str})).cast({"x": pl.Enum([*kind.categories])})
-    for source in (frame, saved(frame), enum):
+    backed = pa.table(frame).to_pandas(types_mapper=pd.ArrowDtype)
+    for source in (frame, saved(frame), enum, backed):
         schema = prepared(source).schema
         ranks = schema.inputs(read_table(pd.DataFrame({"x": kind.categories})))[:, 0]
         np.testing.assert_allclose(ranks, (np.arange(4) - 5 / 3) / np.std([2, 0, 3]), atol=1e-6)
@@ -89,6 +93,20 @@ def test_times_are_numbers(cells, numbers, caplog):
     for source in (frame, saved(frame), "rows.csv"):
         torch.testing.assert_close(prepared(source).train.inputs, expected)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["08:00", "12:00", "18:00"],
+        [f"{year}-{year % 100 + 1:02}" for year in range(2005, 2011)],
+        [*(f"{days} days" for days in range(1, 30)), "30+ days"],
+    ],
+    ids=["shifts", "seasons", "with a word"],
+)
+def test_text_that_only_resembles_times_stays_levels(levels):
+    (feature,) = prepared(sites().assign(x=np.resize(levels, 240))).schema.features
+    assert feature.levels == sorted(levels)
 
 
 def test_a_number_and_a_duration_do_not_stand_for_one_another():
@@ -177,8 +195,9 @@ def test_a_formula_with_no_saved_value_is_refused_by_its_cell():
     assert np.isnan(read_table("book.xlsx").numbers("y")[0][0])
     book.active["C3"] = "=B3*2"
     book.save("book.xlsx")
+    assert read_table("book.xlsx").numbers("x")[0].tolist() == [1, 2]
     with pytest.raises(LDRError, match="cell C3: its formula has no saved value"):
-        read_table("book.xlsx")
+        read_table("book.xlsx").numbers("y")
 
 
 @pytest.mark.parametrize("margin", [4, 12])
@@ -190,7 +209,7 @@ def test_a_note_in_the_margin_does_not_hide_the_header(margin):
         ldr.TaskDataModule("book.xlsx", task="sight")
 
 
-@pytest.mark.parametrize("name", ["schoolid", "School ID", "zip_code", "clinic"])
+@pytest.mark.parametrize("name", ["schoolid", "School ID", "zip_code", "clinic", "SchoolNo"])
 def test_many_recurring_integers_under_a_name_for_codes_draw_a_warning(name, caplog):
     frame = sites().assign(age=np.arange(240) % 40, paid=np.arange(240) % 30)
     prepared(frame.assign(**{name: frame["age"]}), categorical=[name])
@@ -199,29 +218,34 @@ def test_many_recurring_integers_under_a_name_for_codes_draw_a_warning(name, cap
     assert repr(name) in caplog.text and "data.categorical" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "more",
-    [
-        ['Which site?,"Your age, in years",Did it help?', ",".join(['"{""ImportId"":""Q""}"'] * 3)],
-        [",mg/dl,yes = 1"],
-    ],
-    ids=["survey", "units"],
-)
-def test_further_rows_of_the_header_are_skipped_with_a_warning(more, caplog):
-    frame = sites().assign(label=lambda f: (f["x"] > 0).astype(int))
+def with_header_rows(frame, *more):
     header, *rows = frame.to_csv(index=False).splitlines()
     Path("rows.csv").write_text("\n".join([header, *more, *rows]))
+
+
+@pytest.mark.parametrize("answers", [lambda x: x, lambda x: np.where(x > 1, "Agree", "Disagree")])
+def test_a_surveys_further_header_rows_are_skipped_with_a_warning(answers, caplog):
+    frame = sites().assign(label=np.where(sites()["x"] > 0, "Yes", "No"), x=answers(sites()["x"]))
+    ids = ",".join(['"{""ImportId"":""Q""}"'] * 3)
+    with_header_rows(frame, 'Which site?,"Your age, in years",Did it help?', ids)
     for source in ("rows.csv", pd.read_csv("rows.csv")):
-        torch.testing.assert_close(prepared(source).train.inputs, prepared(frame).train.inputs)
-    assert f"for {len(more)} more row" in caplog.text
-    answers = fit("rows.csv", steps=2).fitted.predict(pd.read_csv("rows.csv"))
-    assert answers.index.tolist() == list(range(len(more), 240 + len(more)))
+        found = prepared(source)
+        torch.testing.assert_close(found.train.inputs, prepared(frame).train.inputs)
+        assert found.schema.likelihood.binary and len(found.task_ids) == 6
+    assert "for 2 more rows" in caplog.text and len(found.schema.read("rows.csv")) == 240
 
 
-def test_a_first_row_of_data_with_words_in_it_is_not_taken_for_a_header():
-    frame = sites().astype(str).assign(task=lambda f: "t" + f["task"])
-    frame.loc[0, ["x", "label"]] = "refused"
-    assert len(read_table(frame)) == 240
+def test_a_row_of_units_is_refused_with_the_key_that_skips_it(capsys):
+    with_header_rows(sites(), "site,mg/dl,days")
+    train = ["train", "data.path=rows.csv", "out=run", "trainer.max_steps=2"]
+    assert main(train) == 2 and "data.skip_rows" in capsys.readouterr().err
+    assert main([*train, "data.skip_rows=1"]) == 0
+    assert main(["predict", "run=run", "data.path=rows.csv", "data.skip_rows=1", "out=a.csv"]) == 0
+    assert len(pd.read_csv("a.csv")) == ldr.load("run").tasks["rows"].sum() == 240
+
+
+def test_a_first_row_with_only_words_in_it_is_data():
+    assert len(read_table(pd.DataFrame({"task": [*"abcdefgh"], "x": ["3+", *"0120120"]}))) == 8
 
 
 @pytest.mark.parametrize("first", ["0,0,1", "101,0.25,3", "a,0.25,b"])
@@ -252,7 +276,7 @@ WRITERS = {
     "rows.arrow": lambda frame, name: pl.from_pandas(frame).write_ipc(name),
     "rows.jsonl": lambda frame, name: frame.to_json(name, orient="records", lines=True),
     "rows.ndjson.gz": lambda frame, name: frame.to_json(name, orient="records", lines=True),
-    "rows.csv.bz2": lambda frame, name: frame.to_csv(name, index=False),
+    "rows.csv.xz": lambda frame, name: frame.to_csv(name, index=False),
 }
 
 

@@ -72,6 +72,18 @@ def test_inputs_far_outside_the_training_range_are_named_and_counted(factor, cap
     assert f"column 'x': {far.sum()} of 240 rows lie far outside" in message
 
 
+def test_a_stray_training_value_does_not_hide_a_change_of_units(caplog):
+    schema = prepared(sites().assign(x=lambda f: f["x"].mask(f.index == 7, 999))).schema
+    schema.inputs(schema.read(sites().assign(x=lambda f: 60 * f["x"])))
+    assert "far outside" in caplog.text
+
+
+def test_a_default_that_cannot_be_refused_draws_a_warning(caplog):
+    ldr.TaskDataModule(CLASSES, classes="kind", task="task")
+    ldr.TaskDataModule(table(), ignore=["split"])
+    assert "'task' is a feature" in caplog.text and "leaves the split in force" in caplog.text
+
+
 @pytest.mark.parametrize("scaled", [True, False])
 def test_so_are_those_of_an_array(scaled, caplog):
     model = fit(ARRAYS, steps=2, data={"scale_arrays": scaled}).fitted

@@ -31,8 +31,8 @@ def encoded(schema, **columns):
 @pytest.mark.parametrize(
     ("spelling", "forms"),
     [
-        ("101", [101, 101.0, np.float32(101), np.uint8(101), Decimal("101.00"), " 101 ", b"101"]),
-        ("1.1", [1.1, np.float32(1.1), Decimal("1.10")]),
+        ("101", [101, 101.0, np.float32(101), np.uint8(101), Decimal(101), " 101 ", b"101"]),
+        ("1.1", [1.1, np.float32(1.1), Decimal("1.1")]),
         ("0", [0, -0.0]),
         ("0.00001", [1e-5]),
         ("10000000000000000", [1e16, 10**16]),
@@ -110,6 +110,8 @@ def test_a_midnight_id_alone_gets_the_answer_that_it_has_among_others():
         pd.Series(pd.to_timedelta([1, 2], "D")),
         pd.Series([1e-5, 1e16, 0.5]),
         pd.Series([True, False]),
+        pd.Series([Decimal("0.10"), Decimal("5.00")]),
+        pd.Series([datetime.timedelta(hours=h) for h in (0, 1, 26)], dtype=object),
     ],
     ids=lambda cells: str(cells.dtype),
 )

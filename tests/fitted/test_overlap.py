@@ -8,7 +8,7 @@ import pytest
 
 import ldr
 from tests.fitted.test_version_1 import SAVED, rows
-from tests.support import fit, fitted, table
+from tests.support import fit, fitted, shared, table
 
 LONG = table(tasks=1, rows=400, seed=5).drop(columns="split").assign(task="long")
 
@@ -111,3 +111,10 @@ def test_fresh_rows_draw_no_warning_though_some_equal_earlier_ones(design, marke
 def test_trainings_rows_are_remembered_too():
     model = fit(LONG[:200], steps=2).fitted
     assert warned(model.adapt(LONG[::-1])).item() and not warned(model.adapt(LONG[200:])).item()
+
+
+@pytest.mark.parametrize("name", ["tables/school.csv", "outcomes/soup.csv"])
+def test_real_rows_that_recur_within_their_tasks_draw_no_warning(name):
+    frame = pd.read_csv(shared(name))
+    fresh = frame[frame["split"] == "test"].drop(columns="split")
+    assert not warned(fit(frame, steps=2).fitted.adapt(fresh)).any()

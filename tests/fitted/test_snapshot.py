@@ -14,7 +14,7 @@ import ldr
 from ldr.fitted import snapshot
 from ldr.nn import store
 from tests.processes import CHANGES, Child, Stepped
-from tests.support import fitted, table
+from tests.support import fit, fitted, table
 
 FRAME = table()
 on_linux = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads /proc")
@@ -192,3 +192,11 @@ def as_a_reader():
 def test_a_folder_that_cannot_be_written_still_loads():
     status, printed = Child(as_a_reader).ended()
     assert status == 0, printed
+
+
+def test_a_model_that_was_saved_and_never_loaded_loses_no_update_either():
+    model = fit(table(), steps=2).fitted
+    model.save("run")
+    ldr.load("run").adapt(table().assign(task="theirs")).save("run")
+    with pytest.raises(ldr.LDRError, match="has changed since"):
+        model.adapt(table().assign(task="ours")).save("run")

@@ -20,11 +20,9 @@ Encoding = Numeric | Category | Rank
 MOST_LEVELS = 1024
 _MOST_CODES = 7
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|index|row|rownames?)|level_0)|.*[a-z]I[Dd]")
-_CODE_NAME = re.compile(
-    r"(?!.*(pa|ac|lip|val|flu|cov|sol|liqu|hum|ro|b)id$).*(id|code|zip|key|[ _.](no|nr))"
-    r"|school|site|clinic|hospital|ward|store|region|district|county|subject|patient|customer",
-    re.IGNORECASE,
-)
+_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "key", "no", "nr"}
+_GROUP_WORDS = {"school", "site", "clinic", "hospital", "ward", "store", "region", "county"}
+_NO_IDS = ("aid", "acid", "lipid", "valid", "fluid", "covid", "solid", "bid", "grid", "oid", "kid")
 
 
 def fit_column(table: Table, column: str, categorical: bool) -> list[Encoding] | str:
@@ -60,7 +58,7 @@ def _fit_numbers(
     levels = len(pd.unique(present)) if (present == present.round()).all() else 0
     if levels == len(numbers) and _ID_NAME.fullmatch(column):
         return "an identifier"
-    if _MOST_CODES < levels <= len(present) / 2 and _CODE_NAME.fullmatch(column):
+    if _MOST_CODES < levels <= len(present) / 2 and _names_codes(column):
         log.warning(
             f"{table.location(column)} is read as a quantity, but its {levels:,} recurring whole "
             "numbers look like codes. If they are, list it in data.categorical or data.ignore."
@@ -70,6 +68,14 @@ def _fit_numbers(
     shares = table.classes(column).value_counts(normalize=True).sort_index()
     codes = Category(column, list(shares.index), shares.tolist(), coded=True)
     return [Numeric.fit(column, numbers), codes]
+
+
+def _names_codes(column: str) -> bool:
+    """As schoolid, zip_code, SchoolNo and hospital_number do, and paid and visit_number do not."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", column)] or [""]
+    if words[-1] in _CODE_WORDS or " ".join(words).removesuffix(" number") in _GROUP_WORDS:
+        return True
+    return words[-1].endswith("id") and not words[-1].endswith(_NO_IDS)
 
 
 def _uninformative(numbers: Array) -> str | None:

@@ -14,6 +14,7 @@ Array = NDArray[np.float64]
 
 _LINEAR_RANGE = 5.0
 _KNOTS = 21
+_STRAY_MARGIN = 5.0  # lengths of the range of the others
 _USUAL_EXTENT, _SKEWED_EXTENT = 4.0, 16.0  # standard deviations
 
 
@@ -31,7 +32,7 @@ class Numeric:
     date_format: str | None = None
     """The form of a column of times, whose values are days."""
     extent: list[float] | None = field(default=None, repr=False)  # no part of a fingerprint
-    """The least and the greatest training value, which format 1 lacks."""
+    """The range of the training values, without stray ones, which format 1 lacks."""
 
     @property
     def width(self) -> int:
@@ -47,16 +48,16 @@ class Numeric:
         margin = 5 * (high - low) or np.inf
         tamed = present.clip(low - margin, high + margin)  # an outlier must not set the scale
         centre, scale = tamed.mean(), tamed.std() or 1.0
-        extent, distinct = ordered[[0, -1]], 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
+        distinct = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
         if distinct <= 2:  # a rare flag would otherwise become a large input
-            scale = np.ptp(extent) / 2 or 1.0
+            scale = (ordered[-1] - ordered[0]) / 2 or 1.0
         standard = (tamed - centre) / scale
         square = standard * standard
         skew, kurtosis = square @ standard / len(square), square @ square / len(square)
         skewed = distinct > 5 and (abs(skew) > 1 or kurtosis > 6)
         knots = _normal_scores(present) if skewed else []
         missing = 1 - len(present) / len(values)
-        return cls(name, float(centre), float(scale), knots, missing, date_format, extent.tolist())
+        return cls(name, float(centre), float(scale), knots, missing, date_format, _extent(ordered))
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
         """Fill `out`. It returns a warning, if the values call for one."""
@@ -80,6 +81,14 @@ class Numeric:
         if times.typed_form(table, column) and (filled := table.columns[column].notna()).any():
             table.refuse(column, filled, problem)
         return table.finite_numbers(column, problem, truths=True)
+
+
+def _extent(ordered: Array) -> list[float]:
+    """A few codes such as 999 must not hide every later change of units."""
+    strays = 1 + len(ordered) // 200
+    bulk = ordered[strays:-strays] if len(ordered) > 20 else ordered
+    margin = _STRAY_MARGIN * (bulk[-1] - bulk[0]) or np.inf
+    return ordered[(ordered >= bulk[0] - margin) & (ordered <= bulk[-1] + margin)][[0, -1]].tolist()
 
 
 def far_outside(values: Array, low: float, high: float) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
 
 from ldr.data import values
 from ldr.data.numbers import NO_NUMBER
@@ -20,10 +21,12 @@ Array = NDArray[np.float64]
 ISO, DURATION = "ISO8601", "duration"
 """A column's form is one of these, or a format of `strptime`."""
 
-_TYPED = {"M": ISO, "m": DURATION}
-_DATE = r"\d{4}-\d\d(-\d\d[T /]\d.*)?|\d{4}Q[1-4]|\d\d[A-Za-z]{3}\d{4}"
+_TYPED, _TIME_OBJECTS = {"M": ISO, "m": DURATION}, ("time", "timedelta", "period")
+_DATE = r"\d{4}-\d\d-\d\d[T ]\d.*|\d\d[A-Za-z]{3}\d{4}"
 _DATE += r"|\w{1,9}[ ./-]\w{1,9}(,? |[./-])\d{1,4}( \d\d?:[\d:]+( [AP]M)?)?"
-_DURATION = rf"({values.DURATION}|\d:\d\d:\d\d|[0-2]\d:[0-5]\d|P\d+DT[\d.HMS]+)"
+_PERIOD = r"\d{4}(-\d\d|Q[1-4]|-\d\d-\d\d/\d{4}-\d\d-\d\d)"
+_DURATION = rf"({values.DURATION}|\d?\d:[0-5]\d|P\d+DT[\d.HMS]+)"
+_MOST_SLOTS = 20  # so few times or periods in text are levels, as shifts and seasons are
 _DAYS = (
     *("%d.%m.", "%d/%m/", "%m/%d/", "%d-%m-", "%m-%d-"),
     *("%d-%b-", "%d%b", "%d %b ", "%d %B ", "%b %d, ", "%B %d, ", "%b %d ", "%B %d "),
@@ -44,9 +47,11 @@ def form_of(table: Table, column: str) -> str | None:
         return typed
     cells = _cells(table, column).drop_duplicates()
     cells = cells[cells != ""]
+    many = len(cells) > _MOST_SLOTS or infer_dtype(table.columns[column]) in _TIME_OBJECTS
+    for form, pattern in ((DURATION, _DURATION), (ISO, _PERIOD)):
+        if many and cells.str.fullmatch(pattern).all() and not np.isnan(_parsed(cells, form)).any():
+            return form
     slips = len(cells) // 20
-    if len(cells) and (~cells.str.fullmatch(_DURATION)).sum() <= slips:
-        return DURATION
     dates = cells[cells.str.fullmatch(_DATE)]
     if dates.empty or len(cells) - len(dates) > slips:
         return None
@@ -133,7 +138,7 @@ def _parsed(cells: pd.Series, form: str) -> Array:
 def _for_pandas(text: pd.Index, form: str) -> pd.Index:
     if form == DURATION:  # it would take a bare number for nanoseconds
         text = text.where(text.str.fullmatch(_DURATION), "")
-        return text.str.replace(r"^(\d\d:\d\d)$", r"\1:00", regex=True)
+        return text.str.replace(r"^(\d?\d:\d\d)$", r"\1:00", regex=True)
     if form == ISO and text.str.contains("[Q/]").any():
         text = text.str.replace(r"/\d{4}-\d\d-\d\d$", "", regex=True)  # the end of a week
         for quarter, month in enumerate(("01", "04", "07", "10"), 1):

@@ -25,9 +25,17 @@ def is_frame(given: Any) -> bool:
 def as_pandas(frame: Any) -> pd.DataFrame:
     """Any data frame, with the types that a Parquet file of it would give."""
     if isinstance(frame, pd.DataFrame):
+        kinds = (
+            (name, getattr(kind, "pyarrow_dtype", None)) for name, kind in frame.dtypes.items()
+        )
+        for name in [name for name, kind in kinds if isinstance(kind, pa.DictionaryType)]:
+            frame = frame.copy(deep=False)
+            frame[name] = _to_pandas(pa.table({"": frame[name].array}))[""].array
         return frame
-    given = nw.from_native(frame)
-    return _to_pandas(given.lazy().collect().to_arrow())
+    try:
+        return _to_pandas(nw.from_native(frame).lazy().collect().to_arrow())
+    except Exception as error:  # each library has its own
+        raise LDRError(f"Cannot read the data frame: {error}") from error
 
 
 def format_of(path: Path) -> str | None:
@@ -49,20 +57,23 @@ def read_dataset(path: Path, kind: str) -> pd.DataFrame:
             f"{path} has more than {limits.CELLS:,} cells, the limit. "
             "Save the inputs as a folder of .npy files, which is read as it is needed."
         )
-    return _to_pandas(dataset.to_table())
+    frame = _to_pandas(dataset.to_table())
+    # Parquet itself keeps only categories that are text.
+    for column in (dataset.schema.pandas_metadata or {}).get("columns", []):
+        if "ordered" in (column["metadata"] or {}) and (name := column["name"]) in frame:
+            frame[name] = pd.Categorical(frame[name], ordered=column["metadata"]["ordered"])
+    return frame
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:
-    described = (table.schema.pandas_metadata or {}).get("columns", [])
-    table = table.cast(pa.schema(map(_readable, table.schema), table.schema.metadata))
-    # The cast is ours alone. It is freed column by column, so that nothing is held twice.
+    table = pa.table(
+        [*map(_readable, table.columns)], table.column_names, metadata=table.schema.metadata
+    )
+    # This table is ours alone. It is freed column by column, so that nothing is held twice.
     frame = table.to_pandas(
         types_mapper=_dtype, date_as_object=False, split_blocks=True, self_destruct=True
     )
     pa.default_memory_pool().release_unused()
-    for column in described:  # Parquet itself keeps only categories that are text
-        if "ordered" in (column["metadata"] or {}) and (name := column["name"]) in frame:
-            frame[name] = pd.Categorical(frame[name], ordered=column["metadata"]["ordered"])
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
 
@@ -104,13 +115,15 @@ def _is_part(file: Path) -> bool:
     return not hidden and file.suffix.lower() not in (".md", ".txt", ".json")
 
 
-def _readable(field: pa.Field) -> pa.Field:
-    kind = field.type
-    if pa.types.is_decimal(kind) and kind.scale > 0:  # as text, its point could mark thousands
-        return field.with_type(pa.float64())
+def _readable(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    kind = cells.type
+    if pa.types.is_decimal(kind) and kind.scale > 0:  # by way of text, or 5.1 is not the nearest
+        return cells.cast(pa.string()).cast(pa.float64())
     if pa.types.is_dictionary(kind):  # polars has unsigned codes, which pandas may not take
-        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
-    return field
+        return cells.cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    if pa.types.is_time64(kind):  # Python's times have no nanoseconds
+        return cells.cast(pa.time64("us"), safe=False)
+    return cells
 
 
 def _dtype(kind: pa.DataType) -> Any:

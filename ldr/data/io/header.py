@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 HEADER_LINES = 50
 _DELIMITERS = ",;\t|"
 _UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
-_MOST_SUBHEADINGS = 3
+_MOST_SUBHEADINGS, _JSON_OBJECT = 3, re.compile(r'\{".+\}')
 
 
 def find_header(text: str, task: str, path: Path) -> tuple[str, list[str], int]:
@@ -85,31 +85,18 @@ def named_columns(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def without_subheadings(table: Table) -> Table:
-    """Surveys and instruments put questions or units in further rows under the header.
+def without_subheadings(table: Table, rows: int | None) -> Table:
+    """Without so many first rows. By default, those that a survey's export puts under its header.
 
-    Such a row has no number or recurring value anywhere, and words above columns of numbers.
+    They end in a row of JSON objects, which no row of data can be taken for.
     """
-    count = _MOST_SUBHEADINGS
-    if len(table) <= 2 * count or any(map(_is_number, table.frame.iloc[0, :HEADER_LINES])):
-        return table  # as nearly every table does
-    top = table.frame.iloc[:HEADER_LINES, :HEADER_LINES].astype(object).to_numpy()
-    sample = Table(pd.DataFrame({"": top.ravel()}, dtype=object), table.source, table.decimal)
-    cells = sample.words("").to_numpy(object).reshape(top.shape)
-    words = sample.numbers("")[1].reshape(top.shape)
-    filled = cells[:count] != ""
-    numeric = ~words[count:].any(0) & (cells[count:] != "").any(0)
-    recurs = (cells[:count, None] == cells[None, count:]).any(1)
-    strange = (~filled | (words[:count] & ~recurs)).all(1)
-    headings = strange & ((filled & numeric).sum(1) >= min(2, numeric.sum())) & numeric.any()
-    if not (skipped := int(headings.cumprod().sum())):
-        return table
-    log.warning(
-        f"{table.source}: the header is taken to go on for {counted(skipped, 'more row')}, "
-        f"beginning {listing(cells[0][filled[0]], 3)}. The data start below that."
-    )
-    return table.where(np.arange(len(table)) >= skipped)
-
-
-def _is_number(cell: object) -> bool:
-    return str(cell).lstrip("-").replace(".", "", 1).isdigit()
+    if rows is None:
+        top = table.frame.iloc[: _MOST_SUBHEADINGS + 1, :HEADER_LINES].to_numpy(object)
+        marks = [all(_JSON_OBJECT.fullmatch(str(cell)) for cell in row) for row in top]
+        rows = marks.index(True) + 1 if sum(marks) == 1 and top.size and not marks[-1] else 0
+        if rows:
+            log.warning(
+                f"{table.source}: the header is taken to go on for {counted(rows, 'more row')}, "
+                f"which begin {listing(top[0], 3)}."
+            )
+    return table.where(np.arange(len(table)) >= rows)

@@ -5,10 +5,8 @@ import itertools
 import json
 import os
 import struct
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from lzma import LZMAError
 from pathlib import Path
 from typing import Any, Protocol
 from zipfile import BadZipFile
@@ -41,8 +39,7 @@ class Frame(Protocol):
 
 Source = str | Path | Frame | Mapping[str, Any] | np.ndarray | Tensor | Table
 
-_UNREADABLE = (OSError, EOFError, ValueError, struct.error, pa.ArrowException)
-_NOT_UNPACKED = (zlib.error, LZMAError, BadZipFile)
+_UNREADABLE = (OSError, EOFError, ValueError, struct.error, BadZipFile, pa.ArrowException)
 
 
 def read_table(
@@ -51,6 +48,7 @@ def read_table(
     decimal: str | None = None,
     usual_decimal: str | None = None,
     image_size: ImageSize = None,
+    skip_rows: int | None = None,
 ) -> Table:
     """Read a frame, arrays, a file that holds a table, or a folder of images.
 
@@ -62,7 +60,7 @@ def read_table(
     table = _read(source, task, decimal, usual_decimal, image_size)
     if decimal not in (None, table.decimal):
         raise LDRError(f"data.decimal is for tables, and {table.source} holds arrays or images.")
-    return table
+    return table if table is source else without_subheadings(table, skip_rows)
 
 
 def is_table(given: Any) -> bool:
@@ -94,16 +92,18 @@ def _read(
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise LDRError(f"There is no file {path}. Check data.path.") from None
-    except (*_UNREADABLE, *_NOT_UNPACKED) as error:
+    except _UNREADABLE as error:
         raise LDRError(f"Cannot read {path}: {error}") from error
     limits.check_columns(path, frame.shape[1])
     table = _table(frame, str(path), ".")
+    if workbook.locate(path):
+        table = replace(table, unreadable=workbook.uncomputed(table))
     mark = decimal or _decimal_mark(table, task, usual, delimiter)
     return table if mark == table.decimal else replace(table, decimal=mark)
 
 
 def _table(frame: pd.DataFrame, source: str, decimal: str) -> Table:
-    return without_subheadings(Table(named_columns(frame, source), source, decimal))
+    return Table(named_columns(frame, source), source, decimal)
 
 
 def _read_frame(path: Path, task: str) -> tuple[pd.DataFrame, str | None]:
@@ -137,8 +137,7 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
     if not (rows := [*filter(None, records)]):
         raise LDRError(f"{path} is empty.")
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
-    columns = (np.fromiter((row.get(name) for row in rows), object) for name in names)
-    return pd.DataFrame(dict(zip(names, map(pd.array, columns), strict=True)))
+    return pd.DataFrame({name: [row.get(name) for row in rows] for name in names}, dtype=object)
 
 
 def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:

@@ -23,11 +23,16 @@ def read_text(path: Path) -> str:
 
     limits.check_bytes(path, path.stat().st_size)
     packed, size = path.read_bytes(), 0
-    with xopen(io.BytesIO(packed), "rb", threads=0) as file:  # measured first, in little memory
-        while block := file.read(_BLOCK_BYTES):
-            limits.check_bytes(path, size := size + len(block))
-    with xopen(io.BytesIO(packed), "rb", threads=0) as file:
-        data = file.read()
+    try:
+        with xopen(io.BytesIO(packed), "rb", threads=0) as file:  # measured first, in little memory
+            while block := file.read(_BLOCK_BYTES):
+                limits.check_bytes(path, size := size + len(block))
+        with xopen(io.BytesIO(packed), "rb", threads=0) as file:
+            data = file.read()
+    except LDRError:
+        raise
+    except Exception as error:  # each kind of compression has an error of its own
+        raise LDRError(f"Cannot read {path}: {error}") from error
     text = from_bytes(data, cp_isolation=_ENCODINGS, **_UNJUDGED).best()
     if text is None or "\0" in str(text)[:1024] or data.startswith(_ZIP):
         raise LDRError(

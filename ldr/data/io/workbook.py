@@ -15,11 +15,12 @@ from typing import Any
 
 from ldr.data import limits
 from ldr.data.io.header import HEADER_LINES
-from ldr.data.table import column_key
+from ldr.data.table import Table, column_key
 from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
 
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_UNCOMPUTED = "the uncomputed formula in "
 
 
 def locate(path: Path) -> tuple[Path, str | None] | None:
@@ -41,12 +42,13 @@ def sheet_as_text(path: Path, name: str | None, task: str) -> str:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             opened = partial(openpyxl.load_workbook, file, read_only=True, keep_links=False)
             with closing(opened(data_only=True)) as book:
-                sheet, blanks = _chosen(book.worksheets, name, task, path), set[str]()
+                sheet, blanks = _chosen(book.worksheets, name, task, path), dict[str, str]()
                 text = _as_text(_rows(sheet, task, blanks), path)
-                if blanks:
-                    with closing(opened(data_only=False)) as formulas:
-                        _check_computed(formulas[sheet.title], blanks, path)
-                return text
+                if not blanks:
+                    return text
+                with closing(opened(data_only=False)) as formulas:
+                    _mark_formulas(formulas[sheet.title], blanks)
+                return _as_text(_rows(sheet, task, blanks), path) if any(blanks.values()) else text
     except (LDRError, MemoryError):
         raise
     except Exception as error:  # it has no error type of its own
@@ -57,7 +59,7 @@ def _chosen(sheets: list[Any], name: str | None, task: str, path: Path) -> Any:
     """The one that is named; or the only one that has the task column, or anything at all."""
     if name is None:
         shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-        tops = {s: set(chain(*islice(_rows(s, task, set()), HEADER_LINES))) for s in shown}
+        tops = {s: set(chain(*islice(_rows(s, task, {}), HEADER_LINES))) for s in shown}
         found = [
             sheet for sheet, cells in tops.items() if column_key(task) in map(column_key, cells)
         ]
@@ -73,15 +75,23 @@ def _chosen(sheets: list[Any], name: str | None, task: str, path: Path) -> Any:
     )
 
 
-def _check_computed(sheet: Any, blanks: set[str], path: Path) -> None:
+def _mark_formulas(sheet: Any, blanks: dict[str, str]) -> None:
     """A program that writes formulas need not compute them, and their cells then read as empty."""
     sheet.reset_dimensions()
     for cell in chain.from_iterable(sheet.iter_rows()):
         if cell.data_type == "f" and cell.coordinate in blanks:
-            raise LDRError(
-                f"{path}, sheet {sheet.title!r}, cell {cell.coordinate}: its formula has no saved "
-                "value. Open the workbook in a spreadsheet program, and save it again."
-            )
+            blanks[cell.coordinate] = _UNCOMPUTED + cell.coordinate
+
+
+def uncomputed(table: Table) -> dict[str, str]:
+    """The error for each column of a sheet that has a formula with no saved value."""
+    marks = {name: x[x.str.startswith(_UNCOMPUTED)] for name, x in table.columns.items()}
+    return {
+        name: f"{table.location(name)}, cell {cells.iloc[0].removeprefix(_UNCOMPUTED)}: its "
+        "formula has no saved value. Open the workbook in a spreadsheet program, and save it again."
+        for name, cells in marks.items()
+        if len(cells)
+    }
 
 
 def _as_text(rows: Iterator[list[str]], path: Path) -> str:
@@ -96,17 +106,18 @@ def _as_text(rows: Iterator[list[str]], path: Path) -> str:
     return "".join(f"{x}{',' * (widest - n)}\n" for x, n in zip(lines, widths, strict=True))
 
 
-def _rows(sheet: Any, task: str, blanks: set[str]) -> Iterator[list[str]]:
+def _rows(sheet: Any, task: str, blanks: dict[str, str]) -> Iterator[list[str]]:
     """Those that are not blank, without their last empty cells.
 
-    It adds to `blanks` the cells that the file lists with no value, not even empty text.
+    `blanks` has the text of the cells that the file lists with no value, and gains any new ones.
     """
     sheet.reset_dimensions()  # which some programs state wrongly
     ids = None
     for cells in sheet.iter_rows():
         row = [_spelt(cell, exact=number == ids) for number, cell in enumerate(cells)]
-        listed = (cell for cell in cells if cell.value is None and hasattr(cell, "coordinate"))
-        blanks.update(cell.coordinate for cell in listed if cell.data_type == "n")
+        for number, cell in enumerate(cells):
+            if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
+                row[number] = blanks.setdefault(cell.coordinate, "")
         while row and not row[-1]:
             row.pop()
         if ids is None and len(row) > 1 and column_key(task) in (keys := [*map(column_key, row)]):
