@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -20,12 +21,11 @@ _SAMPLE_ROWS = 2000
 def plain(text: pd.Series) -> NDArray[np.float64] | None:
     """The values, if every cell is a number or a gap as a program would write it."""
     cells = pa.array(text.array)
-    if pc.any(absent := pc.is_in(cells, _ABSENT)).as_py():
-        cells = pc.if_else(absent, _NULL, cells)
-    try:
+    with suppress(pa.ArrowInvalid):  # most columns have no gaps
         return np.asarray(cells.cast(pa.float64()))
-    except pa.ArrowInvalid:
-        return None
+    with suppress(pa.ArrowInvalid):
+        return np.asarray(pc.if_else(pc.is_in(cells, _ABSENT), _NULL, cells).cast(pa.float64()))
+    return None
 
 
 def parse(text: pd.Series, usual_decimal: str) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

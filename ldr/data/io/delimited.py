@@ -68,8 +68,9 @@ def parse(text: str, task: str, path: Path) -> tuple[pd.DataFrame, str]:
         cells = frame[name].str.strip()
         blank, repeated = blank & (cells == ""), repeated & (cells == title.strip())
         if not (skipped := blank | repeated).any():
-            return frame.set_axis(header, axis=1), delimiter
-    return frame[~skipped].set_axis(header, axis=1), delimiter
+            break
+    frame.columns = pd.Index(header)
+    return frame[~skipped] if skipped.any() else frame, delimiter
 
 
 def _check_quotes(frame: pd.DataFrame, text: str, delimiter: str, path: Path) -> None:

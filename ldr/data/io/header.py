@@ -40,7 +40,7 @@ def find_header(text: str, task: str, path: Path) -> tuple[str, list[str], int]:
         with suppress(csv.Error):  # a huge cell, which is reported once its column is known
             rows.extend((row, reader.line_num) for row in reader if any(map(str.strip, row)))
         widths = Counter(len(row) for row, _ in rows)
-        fullness = [sum(bool(cell.strip()) for cell in row) for row, _ in rows]
+        fullness = [len([*filter(str.strip, row)]) for row, _ in rows]
         for (row, end), filled in zip(rows, fullness, strict=True):
             # The first test spares long rows of numbers the second.
             named = set(key) <= set(name_key("".join(row))) and key in map(column_key, row)
@@ -82,7 +82,8 @@ def named_columns(frame: pd.DataFrame, source: str) -> pd.DataFrame:
             f"{source} has more than one column named {listing(frame.columns[twice])}."
             f"{headless(frame.columns)}"
         )
-    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+    frame.index = pd.RangeIndex(1, len(frame) + 1)  # of our own copy
+    return frame
 
 
 def without_subheadings(table: Table, rows: int | None) -> Table:
