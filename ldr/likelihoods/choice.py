@@ -68,7 +68,7 @@ def _implied(labels: Labels, for_numbers: str) -> tuple[str, str]:
     values = table.distinct(column)
     if labels.positive is not None or len(values) <= 2:
         return "bernoulli", "the labels have two values"
-    if labels.are_categories:
+    if labels.are_categories and len(values) <= _MOST_CLASSES:
         return "categorical", "the labels are a Categorical"
     if labels.words.mean() <= 0.5:  # a word among numbers is refused by its row
         return for_numbers, "the labels are numbers"

@@ -141,6 +141,7 @@ def test_the_higher_of_two_ordered_labels_is_the_positive_one(order):
 def test_a_categorical_label_of_integers_holds_classes():
     frame = sites().assign(label=pd.Categorical([10, 20, 30] * 80))
     assert prepared(frame).schema.likelihood.name == "categorical"
+    assert prepared(sites().astype({"label": "category"})).schema.likelihood.name == "student"
 
 
 @EACH_LIBRARY
@@ -292,6 +293,11 @@ def test_other_kinds_of_file(name):
     Path(name).write_bytes(Path(name).read_bytes()[:150])
     with pytest.raises(LDRError, match="Cannot read"):
         read_table(name)
+
+
+def test_text_that_begins_like_an_arrow_file_is_text():
+    Path("rows").write_text("ARROW1,task\n1,a\n")
+    assert read_table("rows").names == ["ARROW1", "task"]
 
 
 def test_long_ids_beside_a_gap_stay_exact_in_json_lines():

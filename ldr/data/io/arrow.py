@@ -12,7 +12,7 @@ from ldr.data import limits
 from ldr.errors import LDRError, listing
 
 _SUFFIXES = {".parquet": "parquet", ".pq": "parquet", ".feather": "ipc", ".arrow": "ipc"}
-_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW": "ipc"}
+_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "ipc"}
 
 
 def is_frame(given: Any) -> bool:
@@ -45,7 +45,8 @@ def format_of(path: Path) -> str | None:
     if not path.is_file():  # a pipe can be read only once
         return None
     with path.open("rb") as file:
-        return _SIGNATURES.get(file.read(5))
+        start = file.read(8)
+    return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
 
 
 def read_dataset(path: Path, kind: str) -> pd.DataFrame:
