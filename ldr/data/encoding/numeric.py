@@ -93,7 +93,8 @@ def _extent(ordered: Array) -> list[float]:
 
 def far_outside(values: Array, low: float, high: float) -> NDArray[np.bool_]:
     """Marks those that lie outside this range by more than half its length."""
-    return np.abs(values - (low + high) / 2) > high - low
+    margin = (high - low) / 2
+    return (values < low - margin) | (values > high + margin)
 
 
 def out_of_range(far: NDArray[np.bool_]) -> str | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
 from ldr.data.layouts.classes import Classes
 from ldr.data.table import Table
-from ldr.data.values import places, respelt
+from ldr.data.values import places
 from ldr.errors import LDRError, counted
 from ldr.nn.predictor import Predictor
 from ldr.progress import Progress
@@ -36,9 +36,11 @@ class Long(Layout):
     ) -> dict[str, Any]:
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
-        names = respelt(query.known, pd.Index(self.task_ids(query.table)))
-        numbers = places(query.known, names)
-        extras = {**query.extras, **query.likelihood.task_extras(names)}
+        codes, names = pd.factorize(self.task_ids(query.table))
+        found = places(query.known, names)
+        numbers, names = found[codes], names.where(found < 0, query.known[found])
+        by_task = query.likelihood.task_extras(names)
+        extras = {**query.extras, **{name: extra[codes] for name, extra in by_task.items()}}
         values = predictor.each_row(query.inputs, numbers, summary, progress, extras)
         ids = query.table.frame[self.task_column(query.table)]
         return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
