@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ldr.errors import LDRError
 from ldr.files import CHECKPOINT, PREVIOUS_RUN, expand, recover, remove, replacing, write_text
+from ldr.fitted.snapshot import FOLDER, MANIFEST
 from ldr.locks import locked
 
-CONFIG, METRICS, EVENTS, MODEL = "config.yaml", "metrics.json", "tensorboard", "model"
+CONFIG, METRICS, EVENTS, MODEL = "config.yaml", "metrics.json", "tensorboard", FOLDER
 HOLDOUT, REPORT, SOURCES = "holdout.csv", "adapted.csv", "learned-from.json"
 BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
 _OF_TRAINING = (CHECKPOINT, EVENTS, HOLDOUT, *BUILT_IN_DATA.values())
@@ -30,7 +31,7 @@ def output_path(out: str | None, command: str) -> Path:
 
 def holds_run(folder: Path) -> bool:
     """Whether it has a model or a checkpoint."""
-    return (folder / MODEL / "model.json").exists() or (folder / CHECKPOINT).exists()
+    return (folder / MODEL / MANIFEST).exists() or (folder / CHECKPOINT).exists()
 
 
 def begins_with(path: Path, text: str) -> bool:
@@ -69,7 +70,7 @@ def check_free(folder: Path, overwrite: bool, table: str | None = None) -> None:
         )
     a_run = holds_run(folder) or any(begins_with(folder / CONFIG, s) for s in ("out: ", "run: "))
     for name in taken:
-        if not a_run or (name == MODEL and not (folder / name / "model.json").exists()):
+        if not a_run or (name == MODEL and not (folder / name / MANIFEST).exists()):
             raise LDRError(f"{folder} has a {name} that is not a run's. Choose another out.")
         check_replaceable(folder / name, True, table)
 

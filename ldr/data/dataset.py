@@ -53,7 +53,8 @@ def prepare(
     """
     layout = schema.layout if schema else layout_of(**values(settings, Layout)).resolved(table)
     examples = layout.examples(table).spelt_as(seen)
-    examples = examples.spelt_as(distinct(examples.tasks[examples.for_training]))
+    if not examples.for_training.all():
+        examples = examples.spelt_as(distinct(examples.tasks[examples.for_training]))
     apart = held_out(examples, settings.holdout_tasks, settings.seed, seen)
     layout.check(settings, examples.tasks[apart])
     splits = examples.where(~apart).by_split()

@@ -248,14 +248,8 @@ class Table:
     ) -> NDArray[np.float64]:
         """Numbers or NaN. Anything else is refused, a word with `problem` as the reason."""
         found, unparseable = self.numbers(column, truths)
-        self.check_numbers(column, found, unparseable, problem)
-        return found
-
-    def check_numbers(
-        self, column: str, found: NDArray[np.float64], unparseable: NDArray[np.bool_], problem: str
-    ) -> None:
-        """The same refusals, of what `numbers` has returned."""
         if unparseable.any():
             self.refuse(column, unparseable, problem)
         if (huge := np.abs(found) > 1e150).any():
             self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
+        return found

@@ -122,7 +122,9 @@ def places(
 
 def respelt(known: Iterable[str] | pd.Index, ids: pd.Index) -> pd.Index:
     """The ids, with those that are `known` under another spelling in that one."""
-    known, (codes, names) = _as_index(known), pd.factorize(_as_index(ids))
+    if not len(known := _as_index(known)):
+        return ids
+    codes, names = pd.factorize(_as_index(ids))
     found = places(known, names)
     if not (found >= 0).any() or (spellings := names.where(found < 0, known[found])).equals(names):
         return ids

@@ -78,7 +78,7 @@ def compare(
     model: ModelState, table: Table, scores: Scores, seed: int = 0, progress: Progress | None = None
 ) -> Comparison:
     """The `scores` are those that `evaluate` gave for this table."""
-    splits = model.schema.layout.examples(table).spelt_as(model.tasks.index).by_split()
+    splits = model.examples(table).by_split()
     if (train := splits.get("train")) is not None:  # not the tasks that the model was denied
         train = train.where(model.example_numbers(train) >= 0)
     if reason := _obstacle(model, scores, train):

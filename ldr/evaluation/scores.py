@@ -47,7 +47,7 @@ def evaluate(
     model: ModelState, table: Table, every_row: bool = False, progress: Progress | None = None
 ) -> Scores:
     """Score the `test` rows; or all labelled rows, if asked or if the table has no split."""
-    examples = model.schema.layout.examples(table).spelt_as(model.tasks.index)
+    examples = model.examples(table)
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled rows to score.")
     if every_row or examples.splits[0] == "all":

@@ -12,6 +12,7 @@ from torch import Tensor
 from ldr.data import values
 from ldr.data.examples import Examples
 from ldr.data.schema import Schema
+from ldr.data.table import Table
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.likelihoods.base import Weights
 from ldr.nn.laplace_prior import SavedLaplacePrior
@@ -51,6 +52,10 @@ class ModelState:
     def predictor(self) -> Predictor:
         """The model on tensors."""
         return Predictor(self.network, self.weights, self.heads)
+
+    def examples(self, table: Table) -> Examples:
+        """The table's labelled cells. A task that the model knows takes its spelling of the id."""
+        return self.schema.layout.examples(table).spelt_as(self.tasks.index)
 
     def example_numbers(self, examples: Examples) -> Indices:
         """The number of each example's task, or -1 if the model lacks it."""

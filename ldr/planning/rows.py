@@ -14,7 +14,7 @@ ENOUGH, NEARLY_ALL = 0.5, 0.9
 
 def known_tasks(model: ModelState, table: Table) -> Tasks:
     """The table's training rows of the model's tasks."""
-    examples = model.schema.layout.examples(table).spelt_as(model.tasks.index)
+    examples = model.examples(table)
     examples = examples.where(examples.for_training)
     if len(examples):
         examples = examples.where(model.example_numbers(examples) >= 0)

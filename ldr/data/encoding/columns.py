@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ldr.data import values
 from ldr.data.encoding import times
@@ -33,7 +32,7 @@ def fit_column(table: Table, column: str, categorical: bool) -> list[Encoding] |
     if form is None:
         numbers, unparseable = table.numbers(column)
         if not unparseable.any() or _mostly_numbers(numbers, table.columns[column][unparseable]):
-            return _fit_numbers(table, column, numbers, unparseable)
+            return _fit_numbers(table, column)
         form = times.form_of(table, column)
     if form is None:
         return _fit_category(table, column, insist=False)
@@ -41,14 +40,10 @@ def fit_column(table: Table, column: str, categorical: bool) -> list[Encoding] |
     return _uninformative(days) or [Numeric.fit(column, days, form)]
 
 
-def _fit_numbers(
-    table: Table, column: str, numbers: Array, unparseable: NDArray[np.bool_]
-) -> list[Encoding] | str:
+def _fit_numbers(table: Table, column: str) -> list[Encoding] | str:
     """A few distinct integers may be a count or a category's codes. The model gets both."""
-    table.check_numbers(
+    numbers = table.finite_numbers(
         column,
-        numbers,
-        unparseable,
         "is not a number, unlike the rest of the column. Correct it, leave it empty, "
         "or list the column in data.categorical.",
     )

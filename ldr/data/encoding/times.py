@@ -42,9 +42,7 @@ def typed_form(table: Table, column: str) -> str | None:
 
 
 def form_of(table: Table, column: str) -> str | None:
-    """None if it holds no times. A few cells may be something else, which `days` then reports."""
-    if typed := typed_form(table, column):
-        return typed
+    """The form of its text, if any. A few cells may be something else, which `days` reports."""
     cells = _cells(table, column).drop_duplicates()
     cells = cells[cells != ""]
     many = len(cells) > _MOST_SLOTS or infer_dtype(table.columns[column]) in _TIME_OBJECTS

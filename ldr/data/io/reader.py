@@ -80,7 +80,8 @@ def _read(
     if not isinstance(source, str | os.PathLike):
         frame = arrow.as_pandas(source)
         frame = frame.reset_index(task) if task in {*frame.index.names} - {*frame} else frame
-        return _table(frame, "the data frame", decimal or usual or ".")
+        name = "the data frame"
+        return Table(named_columns(frame, name), name, decimal or usual or ".")
     path = expand(os.fspath(source))
     try:
         if holds_arrays(path):
@@ -95,15 +96,11 @@ def _read(
     except _UNREADABLE as error:
         raise LDRError(f"Cannot read {path}: {error}") from error
     limits.check_columns(path, frame.shape[1])
-    table = _table(frame, str(path), ".")
+    table = Table(named_columns(frame, str(path)), str(path))
     if workbook.locate(path):
         table = replace(table, unreadable=workbook.uncomputed(table))
     mark = decimal or _decimal_mark(table, task, usual, delimiter)
     return table if mark == table.decimal else replace(table, decimal=mark)
-
-
-def _table(frame: pd.DataFrame, source: str, decimal: str) -> Table:
-    return Table(named_columns(frame, source), source, decimal)
 
 
 def _read_frame(path: Path, task: str) -> tuple[pd.DataFrame, str | None]:
