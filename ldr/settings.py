@@ -5,6 +5,7 @@ The command line's config groups and the estimators inherit from these classes, 
 """
 
 import inspect
+import os
 from collections.abc import Callable
 from copy import copy
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
@@ -50,6 +51,7 @@ class NetworkSettings:
     """The LDR and the prior over heads."""
 
     backbone: Any = setting(None, "the LDR: tanh, conv (the default for images), mlp or a module")
+    encoder: str | None = verbatim(None, "the pretrained encoder of data.text: a name or a folder")
     hidden: int | None = setting(None, "the LDR's hidden units; by default from the data", least=1)
     features: int | None = setting(None, "the LDR's outputs; 0 is a linear mixed model", least=0)
     direct_inputs: int = setting(48, "the most inputs that the heads also see", least=0)
@@ -108,10 +110,11 @@ class ModelSettings(SoftSettings, SamplerSettings, PosteriorSettings, NetworkSet
 class ModuleSettings(ModelSettings):
     """The arguments of `LDRModule`."""
 
-    seed: int = setting(0, "fixes every random number")
+    seed: int = setting(None, "fixes every random number; by default seed_everything's, or 0")
 
     def __post_init__(self) -> None:
         check(self)
+        self.seed = _seed(self.seed)
         check_seed(self.seed)
         if self.deviation is not None and self.sharing != "soft":
             raise LDRError("deviation applies to sharing=soft only.")
@@ -164,6 +167,7 @@ class ColumnSettings:
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
     categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
+    text: list[str] = verbatim((), "[a,b]: embed these columns of free text with model.encoder")
     positive: str | None = verbatim(None, "which of two labels counts as 1")
     levels: list[str] | None = verbatim(None, "[low,mid,high]: the labels' levels, in order")
     trials: str | None = verbatim(None, "the column of trials, if labels are successes")
@@ -185,12 +189,18 @@ class DataSettings(BatchSettings, ColumnSettings):
     table: Any = setting(MISSING, "a data frame, a dict of arrays, or the path of a file or folder")
     _: KW_ONLY
     likelihood: str = _choice("of the labels", *AUTO, *LIKELIHOODS)
+    encoder: str | None = declared(NetworkSettings, "encoder")
     init: Any = verbatim(None, "an earlier run to go on learning from")
     monitor: str = _choice("the split that the validation loop scores", "val", "test")
-    seed: int = setting(0, "fixes the batches, and which tasks are held out", least=0)
+    seed: int = setting(
+        None,
+        "fixes the batches and the held-out tasks; by default seed_everything's, or 0",
+        least=0,
+    )
 
     def __post_init__(self) -> None:
         check(self)
+        self.seed = _seed(self.seed)
         self.positive = None if self.positive is None else str(self.positive)
         if isinstance(self.levels, str):
             raise LDRError(f"levels must be a list, from lowest to highest; got {self.levels!r}.")
@@ -224,6 +234,11 @@ class Prices:
         for name, price in vars(self).items():
             if price is not None and not 0 < price < float("inf"):
                 raise LDRError(f"cost.{name} must be above zero; got {price!r}.")
+
+
+def _seed(given: int | None) -> int:
+    """Lightning's `seed_everything` leaves its seed in this variable, for every process to read."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0)) if given is None else given
 
 
 def check(settings: Any, prefix: str = "") -> None:

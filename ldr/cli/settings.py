@@ -105,7 +105,7 @@ class Train:
     overwrite: bool = setting(False, "replace a run that is already in `out`")
     resume: bool = setting(False, "go on from the checkpoint in `out`, if it has one")
     init: str | None = declared(DataSettings, "init")
-    seed: int = declared(ModuleSettings, "seed")
+    seed: int = setting(0, "fixes every random number")
     likelihood: str = declared(DataSettings, "likelihood")
     solver: str = declared(ModuleSettings, "solver")
     data: Data = REQUIRED
@@ -219,7 +219,7 @@ class Study:
 
     out: str | None = verbatim(None, "a folder for the results; by default under runs/")
     overwrite: bool = setting(False, "replace results that are already in `out`")
-    seed: int = declared(ModuleSettings, "seed")
+    seed: int = setting(0, "fixes every random number")
     repeats: int | None = setting(None, "true rules or environments to average over")
 
 

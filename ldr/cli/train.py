@@ -154,6 +154,7 @@ def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]
     settings = _settings(config.data)
     shared = {key: settings.pop(key) for key in values(config.data, BatchSettings)}
     shared |= {"likelihood": config.likelihood, "seed": config.seed, "init": init}
+    shared["encoder"] = config.model.encoder
     table: Any
     if isinstance(config.data, TableData):
         data, table = TaskDataModule(settings.pop("path"), **settings, **shared), None

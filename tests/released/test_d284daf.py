@@ -36,6 +36,8 @@ BINARY, NUMERIC, EXPECTED = (
 )
 # The default is now the likelihood's, which is still 3 for those that were released.
 NOW_NONE = {"solver_steps KEYWORD_ONLY 3": "solver_steps KEYWORD_ONLY None"}
+# The modules' is still 0, unless `seed_everything` has been called.
+GLOBAL_SEED = {"seed KEYWORD_ONLY 0": "seed KEYWORD_ONLY None"}
 
 
 def described(parameter):
@@ -56,7 +58,8 @@ def assert_predicts(model, name, rows=BINARY, tolerance=1e-5):
 def test_every_call_that_worked_still_binds(name):
     now = inspect.signature(attrgetter(name)(ldr)).parameters
     now = {described(p): p for p in now.values() if p.name != "self"}
-    then = [NOW_NONE.get(parameter, parameter) for parameter in SIGNATURES[name]]
+    changed = NOW_NONE | (GLOBAL_SEED if name.endswith("Module") else {})
+    then = [changed.get(parameter, parameter) for parameter in SIGNATURES[name]]
     assert set(then) <= set(now)
     positional = [parameter for parameter in then if " POSITIONAL" in parameter]
     assert positional == list(now)[: len(positional)]
