@@ -26,7 +26,7 @@ from ldr.nn.prior import ModelPrior
 from ldr.nn.sharing import sharing_named
 from ldr.ragged.tasks import Tasks
 from ldr.settings import DataSettings
-from ldr.training.step import Learner
+from ldr.training.step import Learner, evaluate, moved
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -166,6 +166,13 @@ def small_learner(
     learner = Learner(prior, Schedule(10, sampled=True, learning_rate=0.05))
     state = initial_state(0.5 * torch.randn(chains, prior.size))
     return learner, state, ragged(lengths, likelihood=likelihood, extras=extras)
+
+
+def step(learner, state, batch, generator=None, graphs=None):
+    """Both halves of one, as the sampler takes them."""
+    value, gradient, diagnostics = evaluate(learner, state.position, batch, graphs)
+    state = moved(learner.prior, learner.schedule, state, value, gradient, generator, graphs)
+    return state, diagnostics
 
 
 def on_torch(prior):

@@ -18,7 +18,7 @@ from ldr.inference.kernels import USED
 from ldr.inference.kernels.cuda import solver
 from ldr.likelihoods import LIKELIHOODS, likelihood_class
 from ldr.nn.network import Network
-from ldr.training.step import log_posterior, step
+from ldr.training.step import log_posterior
 from tests.inference.kernels.problems import DEGENERATE, ONE_HEAD, assert_same, posed, regression
 from tests.outcomes import SETTINGS, simulate
 from tests.support import (
@@ -28,6 +28,7 @@ from tests.support import (
     on_torch,
     simulated,
     small_learner,
+    step,
     table,
     trainer,
 )

@@ -17,7 +17,7 @@ _SHORTEST_EPOCH = 100
 
 
 class FollowsTheStep:
-    """Tells Lightning that a loader resumes exactly. The Trainer's step is all of its state."""
+    """Tells Lightning that a loader resumes exactly. The run counts its batches for it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing."""

@@ -23,6 +23,7 @@ from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.snapshot import FOLDER, MANIFEST, StoredFile
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
+from ldr.nn.encoders.module import PREFIX
 from ldr.nn.network import Network
 from ldr.nn.store import HeadSizes, HeadStore
 
@@ -141,9 +142,20 @@ def _files(model: ModelState) -> Iterator[tuple[str, File]]:
     if model.negatives:
         yield "rivals.safetensors", apart(model.negatives._asdict())
     if (encoder := model.network.encoder).to_json():
-        yield "backbone.safetensors", apart(encoder.saved_state())
+        yield "backbone.safetensors", apart(_unless_drawn(encoder.saved_state(), model.weights))
     for number, chunk in enumerate(model.heads.chunks):
         yield _chunk_name(number), {"heads": chunk().contiguous()}
+
+
+def _first_draw(weights: File) -> File:
+    """Of a backbone's tensors, by their names in the module."""
+    return {k.removeprefix(PREFIX): x[0] for k, x in weights.items() if k.startswith(PREFIX)}
+
+
+def _unless_drawn(state: File, weights: File) -> File:
+    """A fine-tuned backbone is its own first draw, and is saved once."""
+    draw = _first_draw(weights)
+    return {name: x for name, x in state.items() if not (name in draw and x.equal(draw[name]))}
 
 
 def _assemble(
@@ -161,7 +173,8 @@ def _assemble(
     )
     weights, columns = open_file("weights.safetensors")(), open_file("tasks.safetensors")()
     if network.encoder.to_json():
-        network.encoder.restore(open_file("backbone.safetensors")(), weights)
+        state = _first_draw(weights) | open_file("backbone.safetensors")()
+        network.encoder.restore(state, weights)
     ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
     names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
     chunks: list[Callable[[], Tensor]] = [partial(_heads, open_file(name)) for name in names]

@@ -54,7 +54,7 @@ def warnings(model: ModelState, tasks: Tasks, factors: pd.DataFrame | None) -> N
     found = np.full(len(tasks), "", object)
     if factors is not None:
         found[:] = factors.idxmax(axis=1).where(factors.max(axis=1) > _ALARM, "")
-    far = tasks.inputs.norm(dim=1).numpy() > _NORM_MARGIN * model.input_norm_quantile
+    far = tasks.input_norms() > _NORM_MARGIN * model.input_norm_quantile
     counts = np.bincount(tasks.owners, far[tasks.rows_of(tasks.order)], len(tasks))
     found[2 * counts > tasks.lengths] = "most of its inputs lie far from those of training"
     return found

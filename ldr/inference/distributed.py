@@ -32,6 +32,13 @@ class DistributedContext(NamedTuple):
             part.copy_(message)
         return tensor
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's, in order."""
+        values = [value] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
     def mean(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Of each tensor, in one message."""
         flat = self.sum_(torch.cat([x.flatten().to(tensors[0].dtype) for x in tensors])) / self.size

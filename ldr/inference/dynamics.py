@@ -17,6 +17,7 @@ _OPTIMISING, _BURN_IN = 0.1, 0.3  # shares of a sampler's steps
 FRICTION = 0.01  # the share of the momentum that a step replaces with noise
 NOISE_SCALE = math.sqrt(FRICTION * (2 - FRICTION))  # the noise that keeps its variance at one
 DECAY, _ADAM_DECAY = 0.99, 0.9  # of running means
+ADAM_EPSILON = 1e-8
 # A target of exactly one would shrink the step for ever.
 TARGET_TEMPERATURE = 1.1
 # How fast the mass and the step size adapt. After the burn-in they only follow slow drift.
@@ -63,10 +64,17 @@ class Schedule:
         return math.ceil(_BURN_IN * self.steps)
 
     def keeps(self, step: int) -> bool:
-        """Whether the position after `step` steps is a draw. They are evenly spaced to the end."""
-        if not self.sampled or step <= self.burn_in:
-            return False
+        """Whether the position after `step` steps is a draw. They are evenly spaced to the end.
+
+        Those of the burn-in serve only a run that is stopped early, since later ones displace them
+        all. Their spacing doubles, so that the last `draws` lie in the second half of the steps.
+        """
         done, span = step - self.burn_in, self.steps - self.burn_in
+        if not self.sampled:
+            return False
+        if done <= 0:
+            spacing = 1 << max((step // (2 * self.draws)).bit_length() - 1, 0)
+            return span >= self.draws and step % spacing == 0
         return done * self.draws // span > (done - 1) * self.draws // span
 
 
@@ -96,14 +104,18 @@ def advance(
         noise = torch.empty_like(gradient).normal_(generator=generator)
     if step == schedule.optimising:  # Adam's momentum is in other units
         state = state._replace(momentum=torch.empty_like(gradient).normal_(generator=generator))
-    rates = _rates(schedule, gradient.device, gradient.dtype)[min(step, schedule.steps - 1)]
+    rates = rates_at(schedule, step, gradient)
     arguments = state._replace(step=0), log_posterior, gradient, optimisable, rates, noise
     return (mover or move)(*arguments)._replace(step=step + 1)
 
 
-@lru_cache(maxsize=2)
+def rates_at(schedule: Schedule, step: int, like: Tensor) -> Float[Tensor, " 3"]:
+    """How fast the mass and the momentum follow the gradient in this step, and the step size."""
+    return _rates(schedule, like.device, like.dtype)[min(step, schedule.steps - 1)]
+
+
+@lru_cache(maxsize=4)
 def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """For each step: how fast the mass and the momentum follow the gradient, and the step size."""
     step = torch.arange(schedule.steps, dtype=torch.float64).unsqueeze(1)
     decays = step.new_tensor([DECAY, _ADAM_DECAY])
     averaging = (1 - decays) / (1 - decays ** (step + 1))  # free of start-up bias
@@ -144,7 +156,7 @@ def move(
 def _adam(state: State, gradient: Tensor, momentum_rate: Tensor, step_rate: Tensor) -> State:
     momentum = torch.lerp(state.momentum, gradient, momentum_rate)
     rate = state.step_size * step_rate  # lower after a divergence
-    position = torch.addcdiv(state.position, rate * momentum, state.mass.sqrt() + 1e-8)
+    position = torch.addcdiv(state.position, rate * momentum, state.mass.sqrt() + ADAM_EPSILON)
     return state._replace(position=position, momentum=momentum)
 
 

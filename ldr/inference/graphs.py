@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ldr.ragged.batch import Batch
 
@@ -59,10 +58,11 @@ class _Graph(NamedTuple):
     outputs: Any
 
     def __call__(self, arguments: Any) -> Any:
-        torch._foreach_copy_(self.inputs, _tensors(arguments))
+        for own, given in zip(self.inputs, _tensors(arguments), strict=True):
+            own.copy_(given)
         self.replay()
         # The next replay of any graph may overwrite them.
-        return tree_map_only(Tensor, torch.clone, self.outputs)
+        return _cloned(self.outputs)
 
 
 class Graphs:
@@ -84,7 +84,7 @@ class Graphs:
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
         if self.failed:
             return function(*arguments)
-        leaves = tree_leaves(arguments)
+        leaves = _leaves(arguments)
         key = (function, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves))
         self._calls[key] += 1
         calls, graph = self._calls[key], self._graphs.get(key)
@@ -95,7 +95,7 @@ class Graphs:
             if graph:
                 _check(graph(arguments), result)
             elif calls == _CAPTURE_AT and len(self) < _MOST_GRAPHS:
-                own = tree_map_only(Tensor, torch.clone, arguments)
+                own = _cloned(arguments)
                 self._graphs[key] = _Graph(_tensors(own), *self._recorder(lambda: function(*own)))
         except Exception as error:
             self.failed = True
@@ -148,8 +148,24 @@ def _rehearse(work: Callable[[], Any]) -> None:
         torch.cuda.synchronize()
 
 
+def _leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, tuple | dict):
+        return [tree]
+    return [
+        x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _leaves(part)
+    ]
+
+
+def _cloned(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _cloned(part) for name, part in tree.items()}
+    if isinstance(tree, tuple):  # which may be a named one
+        return getattr(tree, "_make", tuple)(map(_cloned, tree))
+    return tree.clone() if isinstance(tree, Tensor) else tree
+
+
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _check(replayed: Any, eager: Any) -> None:

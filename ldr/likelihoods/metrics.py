@@ -22,6 +22,19 @@ class Scores(NamedTuple):
     by_task: dict[str, pd.Series]
 
 
+def headline(metric: str, rows: pd.DataFrame) -> dict[str, float | None]:
+    """A likelihood's `metric`, from rows that have no intervals, which are slow to find."""
+    labels, predictions = rows["label"], rows["prediction"]
+    if metric == "auc":
+        overall = of_probabilities(rows.assign(task=0)).overall
+        return {name: overall[name] for name in ("auc", "accuracy")}
+    if metric == "accuracy":
+        return {metric: float((labels == predictions).mean())}
+    if metric == "concordance":
+        return {metric: _concordance(rows)}
+    return {metric: math.sqrt(((labels - predictions) ** 2).mean())}
+
+
 def of_numbers(rows: pd.DataFrame) -> Scores:
     """The root mean squared error, and the share of labels inside their intervals."""
     squares = (rows["label"] - rows["prediction"]) ** 2
@@ -63,9 +76,8 @@ def of_times(rows: pd.DataFrame) -> Scores:
     """A censored time has no error, so there is an RMSE only if no time is censored."""
     event = events(rows)
     overall, by_task = of_numbers(rows) if event.all() else Scores({}, {})
-    right, pairs = concordant(rows["label"].to_numpy(), event, rows["prediction"].to_numpy())
     overall |= {
-        "concordance": float(right.sum() / pairs.sum()) if pairs.any() else None,
+        "concordance": _concordance(rows),
         "coverage_90": coverage(rows, 0.9),
         "censored": float(1 - event.mean()),
     }
@@ -115,6 +127,11 @@ def concordant(
         agreement = (order * np.sign(predictions[own] - predictions[other])).sum(1)
         right[some] = (pairs[some] + agreement) / 2
     return right, pairs
+
+
+def _concordance(rows: pd.DataFrame) -> float | None:
+    right, pairs = concordant(rows["label"].to_numpy(), events(rows), rows["prediction"].to_numpy())
+    return float(right.sum() / pairs.sum()) if pairs.any() else None
 
 
 def _means(rows: pd.DataFrame) -> dict[str, Any]:

@@ -31,16 +31,24 @@ def evidence_gradient(
     network, inference = prior.network, prior.network.inference
     if network.fuses(batch):
         method = inference.posterior, inference.likelihood, inference.steps
-        gradient, *diagnostics = cpu.fused.gradient(prior, position, batch, *method)
-        return gradient, Diagnostics(*diagnostics)
+        gradient, *found = cpu.fused.gradient(prior, position, batch, *method)
+        return gradient, Diagnostics(*found)
     # A user's module may read torch's older precision switches, which raise while ours is set.
     with torch.enable_grad(), nullcontext() if network.encoder.custom else tf32():
         leaf = position.detach().requires_grad_()
-        evidence, solution = network.evidence(prior.weights(leaf), batch)
-        total = (evidence * batch.weight).sum(-1)
+        total, diagnostics = weighted_evidence(prior, leaf, batch)
         (gradient,) = torch.autograd.grad(total.sum(), leaf)
+    return gradient, diagnostics
+
+
+def weighted_evidence(
+    prior: ModelPrior, position: Float[Tensor, "c p"], batch: Batch
+) -> tuple[Float[Tensor, " c"], Diagnostics]:
+    """The sum of the tasks' log evidences, each times its weight, for autograd to differentiate."""
+    evidence, solution = prior.network.evidence(prior.weights(position), batch)
+    total = (evidence * batch.weight).sum(-1)
     failures = solution.info.view(len(evidence), -1).count_nonzero(-1)
-    return gradient, Diagnostics(
+    return total, Diagnostics(
         evidence=torch.where(failures == 0, total.detach().to(position.dtype), torch.nan),
         residual=solution.residual.view(len(evidence), -1).sum(-1) / batch.weight.count_nonzero(),
         failures=failures.float(),

@@ -5,7 +5,7 @@ slope is what balanced the prior's pull, and its curvature is the diagonal of th
 information.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from ldr.ragged.batch import Batch
 SavedLaplacePrior = dict[str, Tensor]
 """`value.<block>`, `slope.<block>` and `information.<block>` for each block of the prior, in the
 block's own units; the `rows` that they come from, and the last run's as `task_rows`; and the
-prior's `intercept`."""
+prior's `intercept`. A block's may be absent, or have axes of one that broadcast."""
 
 
 class LaplacePrior(NamedTuple):
@@ -68,15 +68,17 @@ class LaplacePrior(NamedTuple):
 def empirical_fisher(
     prior: ModelPrior, position: Float[Tensor, "c p"], batches: Iterable[Batch]
 ) -> Float[Tensor, "c p"]:
-    """The sum over tasks of each one's squared gradient.
-
-    Under random signs the cross terms of a batch's gradient cancel, so one backward pass serves.
-    """
-    generator, total = torch.Generator().manual_seed(0), torch.zeros_like(position)
-    count = 0
-    for batch in batches:
+    """The sum over tasks of each one's squared gradient."""
+    total, count = torch.zeros_like(position), 0
+    for batch in signed(batches):
         count += 1
-        signs = torch.randn(len(batch.weight), generator=generator).sign().to(position.device)
-        signed = batch._replace(weight=signs * batch.weight.sqrt())
-        total += evidence_gradient(prior, position, signed)[0].square().nan_to_num(0, 0)
+        total += evidence_gradient(prior, position, batch)[0].square().nan_to_num(0, 0)
     return total / count
+
+
+def signed(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Under random signs the cross terms of a squared gradient cancel, so one backward serves."""
+    generator = torch.Generator().manual_seed(0)
+    for batch in batches:
+        signs = torch.randn(len(batch.weight), generator=generator).sign().to(batch.weight.device)
+        yield batch._replace(weight=signs * batch.weight.sqrt())

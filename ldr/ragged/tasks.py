@@ -196,18 +196,30 @@ class Tasks:
         ranks = _scramble(self.rows_of(self.order).astype(np.uint64))
         return self.order[np.lexsort((ranks, self.owners))]
 
+    def input_hashes(self) -> NDArray[np.uint64]:
+        """Of each row."""
+        return row_hashes(self.inputs)
+
+    def input_norms(self) -> NDArray[np.float32]:
+        """Each row's length as a vector."""
+        return self.inputs.norm(dim=1).numpy()
+
     def digests(self) -> Indices:
         """A 64-bit fingerprint of each task's examples. Digests add when examples are pooled."""
-        width = self.inputs.shape[1]
-        columns = _scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
-        chunks = self.inputs.split(_HASHED_NUMBERS // max(width, 1))
-        rows = np.concatenate([_bits(chunk) @ columns for chunk in chunks])
-        hashes = _scramble(_bits(self.labels)[self.order] + np.uint64(1))
+        rows, hashes = self.input_hashes(), _scramble(_bits(self.labels)[self.order] + np.uint64(1))
         for name in filter(self.extras.__contains__, RULES):
             hashes = _scramble(hashes + _bits(self.extras[name])[self.order])
         hashes = _scramble(hashes + _scramble(rows[self.rows_of(self.order)]))
         totals = np.concatenate([np.zeros(1, np.uint64), hashes.cumsum()])
         return np.diff(totals[self.offsets]).view(np.int64)
+
+
+def row_hashes(inputs: Tensor) -> NDArray[np.uint64]:
+    """64 bits for each row. Zeros at its end make no difference."""
+    width = inputs.shape[1]
+    columns = _scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    chunks = inputs.split(max(_HASHED_NUMBERS // max(width, 1), 1))
+    return np.concatenate([_bits(chunk) @ columns for chunk in chunks])
 
 
 def _rows(values: Tensor, index: Tensor) -> Tensor:

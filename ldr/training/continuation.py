@@ -20,12 +20,14 @@ from ldr.errors import LDRError, listing
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import AUTO
-from ldr.nn.encoders import ModuleEncoder
+from ldr.nn.encoders import Encoder, ModuleEncoder
+from ldr.nn.encoders.tuned import TunedEncoder
 from ldr.nn.image_shape import image_axes, is_image
 from ldr.nn.laplace_prior import LaplacePrior
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.nn.sharing import sharing_named
+from ldr.nn.tuned_prior import TunedPrior
 from ldr.ragged.tasks import Indices
 from ldr.settings import DataSettings, ModuleSettings, values
 
@@ -126,7 +128,21 @@ def laplace_prior(
     """Only absent rows count through it, or the others would count twice."""
     if earlier is None:
         return None
-    saved = earlier.laplace_prior()
-    position, slope, information = LaplacePrior.restored(prior, saved, default)
-    share = absent_rows(earlier, dataset) / float(saved["rows"])
+    position, slope, information = LaplacePrior.restored(prior, earlier.laplace_prior(), default)
+    share = _absent_share(earlier, dataset)
     return LaplacePrior(position, share * slope, share * information)
+
+
+def tuned_prior(
+    earlier: ModelState | None, dataset: TaskDataset, encoder: Encoder
+) -> TunedPrior | None:
+    """For an encoder that trains its own parameters, with the same share of any Laplace prior."""
+    if not isinstance(encoder, TunedEncoder):
+        return None
+    if earlier is None:
+        return TunedPrior(encoder, {}, 0.0)
+    return TunedPrior(encoder, earlier.laplace_prior(), _absent_share(earlier, dataset))
+
+
+def _absent_share(earlier: ModelState, dataset: TaskDataset) -> float:
+    return absent_rows(earlier, dataset) / float(earlier.laplace_prior()["rows"])

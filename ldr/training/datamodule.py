@@ -106,7 +106,7 @@ class TaskDataModule(LightningDataModule):
         rows = defaults.batch_rows(self.dataset)
         if device_type == "cuda":
             rows = defaults.gpu_batch_rows(self.dataset, network, ranks)
-        if rows != self.batch_rows:
+        if (rows := network.encoder.batch_rows(rows)) != self.batch_rows:
             self.batch_rows = rows
             self.stream.resize(rows, self.task_rows)
 
@@ -117,10 +117,9 @@ class TaskDataModule(LightningDataModule):
         return few_shot.curve(model, self.dataset.holdout, self.seed, progress)
 
     def train_dataloader(self) -> BatchStream:
-        """The stream, from the Trainer's step on. The rows move to a GPU if they fit easily."""
+        """The stream of batches. The rows move to a GPU if they fit easily."""
         if self.trainer:
             self.stream.context = hardware.context(self.trainer)
-            self.stream.count = self.trainer.global_step
         tasks = self.stream.tasks = self.dataset.train
         device = self.stream.context.device
         needed = tasks.inputs.nbytes + tasks.labels.nbytes + tasks.order.nbytes

@@ -1,7 +1,6 @@
 """Puts whatever the user gave the Trainer into a form that the module can step through.
 
-Lightning would zip a dict of loaders into batches, but a head needs its task's whole sample. It
-has no public hook that sees the loaders first, so this file alone touches its data sources.
+Lightning would zip a dict of loaders into batches, but a head needs its task's whole sample.
 """
 
 import logging
@@ -11,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from lightning import Trainer
 from numpy.typing import NDArray
 
@@ -27,7 +25,7 @@ from ldr.evaluation.scores import score
 from ldr.fitted.model import FittedModel
 from ldr.inference.distributed import DistributedContext
 from ldr.ragged.batch import Batch
-from ldr.training import hardware
+from ldr.training import hardware, private, scoring
 from ldr.training.datamodule import TaskDataModule
 
 log = logging.getLogger(__name__)
@@ -37,22 +35,26 @@ _SPLITS = {"validate": "val", "test": "test"}
 
 
 class Rows:
-    """A batch for a finished model. Lightning would pull a tuple or a dataclass apart."""
+    """A batch to predict. Lightning would pull a tuple or a dataclass apart."""
 
-    def __init__(self, schema: Schema, table: Table, examples: Examples | None = None) -> None:
-        self.schema, self.table, self.examples = schema, table, examples
+    def __init__(self, schema: Schema, table: Table) -> None:
+        self.schema, self.table = schema, table
 
-    def scores(
-        self, model: FittedModel, context: DistributedContext
-    ) -> tuple[dict[str, float], int]:
-        """Means over the rows of every rank's batch, and how many those are."""
-        names = ["log_loss"] + ["accuracy"] * (self.schema.likelihood.metric in ("auc", "accuracy"))
-        totals = torch.zeros(len(names) + 1, dtype=torch.float64)
-        if self.examples:
-            found = score(replace(model, schema=self.schema), self.examples, "", False).overall
-            totals += found["rows"] * totals.new_tensor([*(found[name] for name in names), 1])
-        *sums, rows = context.sum_(totals).tolist()
-        return {name: total / rows for name, total in zip(names, sums, strict=True)}, int(rows)
+
+class Scored:
+    """This rank's examples to score. They are one batch, since an AUC is no mean of parts."""
+
+    def __init__(self, schema: Schema, examples: Examples, context: DistributedContext) -> None:
+        self.schema, self.examples, self.context = schema, examples, context
+
+    def scores(self, model: FittedModel) -> tuple[dict[str, float], int]:
+        """Over the rows of every rank, and how many those are."""
+        model, masks = replace(model, schema=self.schema), _parts(self.examples.rows, self.context)
+        parts = [score(model, self.examples.where(x), "", False).rows for x in masks if x.any()]
+        metric = self.schema.likelihood.metric
+        if self.schema.layout.exclusive:  # where a row's label is whether its class was found
+            metric, parts = "accuracy", [part.assign(prediction=1.0) for part in parts]
+        return scoring.over_ranks(parts, metric, self.context)
 
 
 class _Chunks:
@@ -71,11 +73,11 @@ class _Chunks:
     def __len__(self) -> int:
         return len(self._chunks)
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[Rows | Scored]:
         return iter(self._chunks)
 
     @cached_property
-    def _chunks(self) -> list[Rows]:
+    def _chunks(self) -> list[Rows] | list[Scored]:
         schema, given = self.schema(), self.given
         if isinstance(given, TaskDataModule):
             table, splits = given.table, given.dataset.splits
@@ -95,11 +97,11 @@ class _Chunks:
         examples = splits.get(self.split) or splits.get("all")
         if examples is None:
             raise LDRError(f"{table.source} has no labelled rows whose split is {self.split}.")
-        return [Rows(schema, table, examples.where(x)) for x in _parts(examples.rows, self.context)]
+        return [Scored(schema, examples, self.context)]
 
 
 def _parts(rows: NDArray[np.int64], context: DistributedContext) -> Iterator[NDArray[np.bool_]]:
-    """This rank's share of each chunk. Every rank has as many, even if some are empty."""
+    """This rank's share of each chunk."""
     numbers, own = rows // (_CHUNK_ROWS * context.size), rows % context.size == context.rank
     return (own & (numbers == number) for number in np.unique(numbers))
 
@@ -131,7 +133,7 @@ class _Validation(_Stream):
 
 def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
     """What `Trainer.fit` was given, as a data module. Anything else is converted once."""
-    sources = trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source
+    sources = private.data_source(trainer, "fit"), private.data_source(trainer, "fit.validate")
     train = _given(sources[0])
     if isinstance(train, TaskDataModule | _Stream):
         return train.data if isinstance(train, _Stream) else train
@@ -157,7 +159,7 @@ def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
 
 def given_data(trainer: Trainer, stage: str) -> Any:
     """Whatever `validate`, `test` or `predict` was given."""
-    return _given(getattr(trainer, f"{stage}_loop")._data_source)
+    return _given(private.data_source(trainer, stage))
 
 
 def feed(trainer: Trainer, stage: str, given: Any, schema: Callable[[], Schema]) -> None:
@@ -165,7 +167,7 @@ def feed(trainer: Trainer, stage: str, given: Any, schema: Callable[[], Schema])
     if given is None:
         raise LDRError(f"Give Trainer.{stage} a TaskDataModule, a table, or data for each task.")
     chunks = _Chunks(stage, given, schema, hardware.context(trainer))
-    getattr(trainer, f"{stage}_loop")._data_source.instance = chunks
+    private.data_source(trainer, stage).instance = chunks
 
 
 def _given(source: Any) -> Any:

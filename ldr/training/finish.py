@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from ldr.inference.distributed import DistributedContext
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
 from ldr.nn.prior import ModelPrior
 from ldr.nn.store import HeadStore
+from ldr.nn.tuned_prior import tuned_fisher
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings
@@ -24,6 +26,7 @@ from ldr.training import continuation
 from ldr.training.datamodule import TaskDataModule
 
 _BATCHES = 16
+_STEPS_FOR_A_BATCH = 16
 
 
 @torch.no_grad()
@@ -31,21 +34,27 @@ def finish(
     data: TaskDataModule,
     prior: ModelPrior,
     draws: list[Tensor],
+    steps: int,
     settings: ModuleSettings,
     context: DistributedContext,
     progress: Progress | None,
 ) -> FittedModel:
     """The finished model, on the CPU. Each of the `draws` has a position for every chain."""
-    network, schema, tasks, last = prior.network, data.dataset.schema, data.dataset.train, draws[-1]
+    schema, tasks, last = data.dataset.schema, data.dataset.train, draws[-1]
 
     def batches() -> Iterator[Batch]:
         return (data.stream.batch(i).to(last.device, last.dtype) for i in range(_BATCHES))
 
-    weights = prior.weights(torch.cat(draws))
-    weights |= network.encoder.statistics(weights, (batch.inputs for batch in batches()))
+    shares = prior.network.sharing.shares
+    laplace_prior = _laplace_prior(data, prior, draws, steps, batches()) if shares else {}
+    encoder, weights = prior.network.encoder.settled()
+    network, weights = (
+        replace(prior.network, encoder=encoder),
+        weights | prior.weights(torch.cat(draws)),
+    )
+    weights |= encoder.statistics(weights, (batch.inputs for batch in batches()))
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.float() for name, weight in weights.items()}
-    laplace_prior = _laplace_prior(data, prior, draws, batches()) if network.sharing.shares else {}
     # First, or their scratch memory would come on top of the heads'.
     digests, marks = tasks.digests(), marks_of(tasks)
     packed, evidence = solve(
@@ -57,12 +66,12 @@ def finish(
     plain = {name: np.asarray(getattr(settings, name)).item() for name in saved}
     return FittedModel(
         schema=schema,
-        network=replace(network, encoder=copy.deepcopy(network.encoder).to("cpu", torch.float32)),
+        network=replace(network, encoder=copy.deepcopy(encoder).to("cpu", torch.float32)),
         weights={name: weight.cpu() for name, weight in weights.items()},
         tasks=pd.DataFrame(summary, index=pd.Index(data.dataset.task_ids, name="task")),
         heads=HeadStore.holding(network, packed),
         submissions=np.zeros((0, 2), np.int64),
-        input_norm_quantile=float(np.quantile(tasks.inputs.norm(dim=1).numpy(), 0.999)),
+        input_norm_quantile=float(np.quantile(tasks.input_norms(), 0.999)),
         negatives=SyntheticNegatives.imitating(network, weights, tasks) if classes else None,
         settings=plain | {"chains": len(last), "solver_steps": network.inference.steps},
         laplace_prior=laplace_prior.copy,
@@ -71,19 +80,31 @@ def finish(
 
 
 def _laplace_prior(
-    data: TaskDataModule, prior: ModelPrior, draws: list[Tensor], batches: Iterable[Batch]
+    data: TaskDataModule,
+    prior: ModelPrior,
+    draws: list[Tensor],
+    steps: int,
+    batches: Iterable[Batch],
 ) -> SavedLaplacePrior:
     """What this run's tasks, and any earlier run's, said of the shared weights."""
     position, train = draws[-1], data.dataset.train
     # At a mode, and on average over a posterior, the evidence and the prior pull equally hard.
     slope = prior.precision * torch.stack(draws).mean(0)
-    information, rows = empirical_fisher(prior, position, batches), float(len(train.labels))
+    rows, backbone = float(len(train.labels)), {}
+    if tuned := continuation.tuned_prior(data.init, data.dataset, prior.network.encoder):
+        # Each batch costs a step, and a large backbone may have been tuned for only a few.
+        batches = islice(batches, max(steps // _STEPS_FOR_A_BATCH, 1))
+        information, own = tuned_fisher(prior, tuned.encoder, position, batches)
+        backbone = tuned.saved(own)
+    else:
+        information = empirical_fisher(prior, position, batches)
     if data.init and (
         earlier := continuation.laplace_prior(data.init, data.dataset, prior, position)
     ):
         information += earlier.information
         rows += continuation.absent_rows(data.init, data.dataset)
     return LaplacePrior(position, slope, information).saved(prior) | {
+        **backbone,
         "rows": torch.tensor(rows, dtype=torch.float64),
         "intercept": torch.tensor(prior.head.intercept, dtype=torch.float64),
         "task_rows": torch.from_numpy(train.lengths),

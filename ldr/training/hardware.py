@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from ldr.errors import LDRError, check_choice
 from ldr.inference.distributed import DistributedContext
 from ldr.nn.encoders import Encoder
+from ldr.training import private
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 SMALLER_STEP = "Lower data.batch_rows, or data.task_rows if tasks are longer than a batch."
@@ -30,7 +31,7 @@ def check(trainer: Trainer) -> None:
     sharded = "deepspeed" in type(strategy).__name__.lower()
     if sharded or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
         raise LDRError(f"LDRModule cannot use {type(strategy).__name__}. Use strategy='ddp'.")
-    if isinstance(strategy, DDPStrategy) and strategy._start_method != "popen":
+    if private.spawns(trainer):
         raise LDRError("Spawned processes would keep the model to themselves. Use strategy='ddp'.")
     if strategy.root_device.type == "mps":
         raise LDRError("The heads need float64, which MPS lacks. Use accelerator='cpu'.")

@@ -1,21 +1,31 @@
-"""Taking a run's steps."""
+"""What a run computes for each batch while it trains."""
 
+import logging
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from jaxtyping import Float
+from torch import Tensor
 
 from ldr.errors import LDRError
+from ldr.inference.arithmetic import tf32
 from ldr.inference.distributed import DistributedContext
-from ldr.inference.dynamics import Schedule
+from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
 from ldr.memory import memory_advice
+from ldr.nn.gradient import Diagnostics, weighted_evidence
 from ldr.nn.store import HeadSizes
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings
-from ldr.training import continuation, hardware
+from ldr.training import continuation, hardware, step
+from ldr.training.coordinates import Coordinates, FlatView
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.monitor import Monitor
 from ldr.training.run import Run
-from ldr.training.step import Learner
 from ldr.training.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -32,38 +42,115 @@ class Loop:
     ) -> None:
         if not math.isfinite(steps) or steps < 0:
             raise LDRError("The schedule needs an end. Give the Trainer max_steps or max_epochs.")
+        position, encoder = run.position.detach(), run.network.encoder
         draws = min(settings.draws, _affordable_draws(run, settings.megabytes))
         schedule = Schedule(
             steps=int(steps),
-            sampled=settings.hyperposterior == "sampled",
+            sampled=not run.point,
             learning_rate=settings.learning_rate,
-            draws=max(1, draws // len(run.position)),
+            draws=max(1, draws // len(position)),
         )
-        earlier = continuation.laplace_prior(data.init, data.dataset, run.prior, run.position)
-        self.learner = Learner(run.prior, schedule, earlier, context)
-        if not done or run.trajectory.state.step != done:
-            run.trajectory = Trajectory.starting_at(run.position)
-        run.trajectory.continue_on(run.position, settings.seed)
-        self.monitor = Monitor(self.learner, run.trajectory.state, len(data.dataset.train.labels))
-        captured = settings.cuda_graphs and run.position.is_cuda and run.network.encoder.pure
-        self._graphs = Graphs(CudaRecorder()) if captured else None
-        self._run, self._seed = run, settings.seed
+        earlier = continuation.laplace_prior(data.init, data.dataset, run.prior, position)
+        self.learner = step.Learner(run.prior, schedule, earlier, context)
+        self._tuned_prior = continuation.tuned_prior(data.init, data.dataset, encoder)
+        new = not (run.batches or data.init)
+        sample = map(data.stream.batch, range(data.stream.per_pass if new else 0))
+        encoder.prepare(len(data.table), (batch.inputs.to(position) for batch in sample))
 
-    def step(self, batch: Batch) -> int:
-        """Returns the number of steps done."""
-        run, context = self._run, self.learner.context
-        position, trajectory, run.model = run.position, run.trajectory, None
-        keys = self._seed, trajectory.state.step, context.rank
+        data.stream.count = run.batches = run.batches if done else 0
+        if not done or run.trajectory.state.step != done:
+            run.trajectory = Trajectory.starting_at(position)
+        run.trajectory.continue_on(position, settings.seed)
+        self.rows = len(data.dataset.train.labels)
+        self.monitor = Monitor(self.learner, run.trajectory.state, self.rows)
+        captured = settings.cuda_graphs and position.is_cuda and encoder.pure
+        self._graphs = Graphs(CudaRecorder()) if captured else None
+        self.run, self._seed = run, settings.seed
+        if isinstance(run.held, Coordinates):
+            self.coordinates = FlatView(run.held)
+
+    def energy(self, batch: Batch) -> Float[Tensor, " c"]:
+        """For the sampler: each chain's negative log posterior, with its gradient in `grad`."""
+        position = self.run.trajectory.state.position
+        with self._working_on(batch, position) as batch:
+            found = step.evaluate(self.learner, position, batch, self._graphs)
+        value, gradient, diagnostics = step.averaged(self.learner.context, *found)
+        self._note(diagnostics, batch)
+        self.run.position.grad = -gradient
+        return -value
+
+    def loss(self, batch: Batch) -> Float[Tensor, ""]:
+        """For an optimiser: the negative log posterior for each row, summed over any restarts."""
+        position = self.run.position if self._tuned_prior else self.coordinates.read()
+        with self._working_on(batch, position) as batch:
+            if self._tuned_prior:
+                loss, diagnostics = self._loss_by_autograd(position, batch)
+            else:  # compiled kernels and CUDA graphs give the gradient with the value
+                found = step.evaluate(self.learner, position, batch, self._graphs)
+                value, gradient, diagnostics = found
+                factor = self._factor(diagnostics)
+                loss = self.coordinates.attach((value * factor).sum(), gradient * factor[:, None])
+        self._note(step.averaged(self.learner.context, diagnostics)[0], batch)
+        return loss
+
+    def move(
+        self, schedule: Schedule, value: Tensor, gradient: Tensor, position: Tensor | None = None
+    ) -> State:
+        """Take the chains up this log posterior, from a `position` that may have been changed."""
+        trajectory = self.run.trajectory
+        if position is not None:
+            trajectory.state = trajectory.state._replace(position=position)
+        trajectory.advance(self.run.prior, schedule, value, gradient, self._graphs)
+        self.monitor.state = trajectory.state
+        return trajectory.state
+
+    def end(self) -> None:
+        """Say so, if the sampler was stopped too soon to have sampled."""
+        schedule, done = self.learner.schedule, self.run.trajectory.state.step
+        if schedule.sampled and done <= schedule.burn_in < schedule.steps:
+            log.warning(
+                f"Training stopped at step {done:,}, within the {schedule.burn_in:,} of the "
+                "sampler's burn-in, so the draws are recent weights and may understate the "
+                "uncertainty. A lower max_steps shortens the burn-in."
+            )
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """The conditions that the forward pass had."""
+        with memory_advice("in a training step", hardware.SMALLER_STEP), self._arithmetic():
+            yield
+
+    @contextmanager
+    def _working_on(self, batch: Batch, position: Tensor) -> Iterator[Batch]:
+        run = self.run
+        run.network.encoder.check_frozen()
+        keys = self._seed, run.batches, self.learner.context.rank
         with (
             hardware.seeded(run.network.encoder, position.device, *keys),
             memory_advice("in a training step", hardware.SMALLER_STEP),
         ):
-            if batch.inputs.dtype != position.dtype:
-                batch = batch.to(position.device, position.dtype)
-            diagnostics = trajectory.advance(self.learner, batch, self._graphs)
-        position.data = trajectory.state.last_finite
-        self.monitor.add(trajectory.state, diagnostics, len(batch.inputs) * context.size)
-        return trajectory.state.step
+            same = batch.inputs.dtype == position.dtype
+            yield batch if same else batch.to(position.device, position.dtype)
+
+    def _loss_by_autograd(self, position: Tensor, batch: Batch) -> tuple[Tensor, Diagnostics]:
+        assert self._tuned_prior
+        value = self._tuned_prior.log_density() + step.log_prior(self.learner, position)[0]
+        with self._arithmetic():
+            evidence, diagnostics = weighted_evidence(self.run.prior, position, batch)
+        return ((value + evidence) * self._factor(diagnostics)).sum(), diagnostics
+
+    def _factor(self, diagnostics: Diagnostics) -> Float[Tensor, " c"]:
+        """From a log posterior to the loss. NaN where a head failed, to spoil the gradient too."""
+        return (0 * diagnostics.evidence).sub_(1 / self.rows)
+
+    def _arithmetic(self) -> AbstractContextManager[None]:
+        return (
+            tf32() if self._tuned_prior and not self.run.network.encoder.custom else nullcontext()
+        )
+
+    def _note(self, diagnostics: Diagnostics, batch: Batch) -> None:
+        self.run.batches, self.run.model = self.run.batches + 1, None
+        self.monitor.add(diagnostics, len(batch.inputs) * self.learner.context.size)
 
 
 def _affordable_draws(run: Run, megabytes: float) -> int:

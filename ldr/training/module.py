@@ -7,8 +7,11 @@ from typing import Any
 
 import pandas as pd
 import torch
-from lightning import LightningModule
-from torch import nn
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.parsing import collect_init_args
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
 
 from ldr.fitted.model import FittedModel
 from ldr.nn.encoders import check_backbone
@@ -16,12 +19,11 @@ from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings, takes
-from ldr.training import feeding, hardware, pickles
+from ldr.training import conversion, feeding, hardware, optimisers, pickles, private
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.loop import Loop
 from ldr.training.monitor import is_logging_step, publish
 from ldr.training.run import NoRun, Run, network_for
-from ldr.training.trajectory import StepCounter
 from ldr.training.validation import HeldOut
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,14 @@ class LDRModule(LightningModule):
 
     The Trainer may be given a `TaskDataModule`, or a `Dataset` or `DataLoader` for each task in a
     dict by task id. Sizes come from the data, and the schedule from `max_steps` or `max_epochs`.
+    With `hyperposterior="point"` it is an ordinary module, which takes your optimiser.
     """
 
     _loop: Loop
+    _fixed: frozenset[str] = frozenset()
+    """The settings that a subclass supplies itself, and so is not given when it is loaded."""
+    _unreturned: Tensor | None = None
+    _logged_step = 0
 
     @takes(ModuleSettings)
     def __init__(self, **settings: Any) -> None:
@@ -48,24 +55,36 @@ class LDRModule(LightningModule):
         self.hparams.update(vars(given))
         # This adds the arguments of a subclass, which Lightning finds in the frames above.
         caller = getattr(inspect.currentframe(), "f_back", None)
-        self.save_hyperparameters(ignore="backbone", frame=caller, logger=False)
+        self.save_hyperparameters(ignore="backbone", frame=caller)
         # A checkpoint holds no code, so a custom module is no hyperparameter.
         self.hparams["backbone"] = None if isinstance(given.backbone, nn.Module) else given.backbone
-        self.automatic_optimization = False
+        if caller and (subclasses := collect_init_args(caller, [], True, (type(self),))):
+            self._fixed = frozenset(settings.keys() - subclasses[-1].keys())
+        self.automatic_optimization = given.hyperposterior == "point"
         self.progress: Progress | None = None
         """Told how far the final pass has come."""
         self.checkpoints_hold_model = True
         """Whether one from the end of training has the heads too, and so waits for them."""
         self._stage: NoRun | Run = NoRun()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning notes each hook's name, and `nn.Module`'s checks would slow a step by 8%."""
+        if isinstance(value, str | None) and name in vars(self):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_stage" not in state:  # pickled by the first release
             self._given, checkpoint = pickles.take_first_release(self)
-            self._stage = NoRun()
+            self._stage, self.automatic_optimization = (
+                NoRun(),
+                self._given.hyperposterior == "point",
+            )
             if checkpoint:
-                self._adopt(self._stage.restored(checkpoint, self._given))
-                self.position.data = checkpoint["state_dict"]["position"]
+                self._restore(checkpoint)
+                self.load_state_dict(checkpoint["state_dict"], strict=False)
 
     @property
     def fitted(self) -> FittedModel:
@@ -81,14 +100,43 @@ class LDRModule(LightningModule):
         """The network that this module trains on that data."""
         return network_for(data, self._settings)
 
+    def forward(self, inputs: Any) -> Tensor:
+        """[rows, features] under the current weights, with those of any chains side by side.
+
+        The inputs are a batch's `inputs`, or what a loader yields.
+        """
+        encoder, position = self._run.network.encoder, self._run.position
+        rows = self._run.given_encoder.as_rows(inputs).to(position)
+        return (
+            encoder(self._run.prior.weights(position), rows, self.training)
+            .transpose(0, 1)
+            .flatten(1)
+        )
+
+    def configure_callbacks(self) -> list[Callback]:
+        """It adds none. This is the first hook that sees the Trainer, and so checks it."""
+        point = self._settings.hyperposterior == "point"
+        if self.hparams.get("hyperposterior") != self._given.hyperposterior:
+            self._given, self.automatic_optimization = self._settings, point
+        if self.trainer.state.fn == "fit":
+            optimisers.check_trainer(self.trainer, sampled=not point)
+        return []
+
+    def configure_model(self) -> None:
+        """A callback that needs the parameters early calls this, as `WeightAveraging` does."""
+        if self._is_fitting and isinstance(self._stage, NoRun):
+            LDRModule.setup(self, "fit")
+
     def setup(self, stage: str) -> None:
         """To fit, make the weights for this data. In other stages, turn the data into batches."""
         hardware.check(self.trainer)
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
             device = self.trainer.strategy.root_device
-            self._adopt(self._stage.on(self._training_data, self._settings))
+            run = self._stage.on(self._training_data, self._settings)
+            self._adopt(conversion.as_set(run, self._settings))
             self._run.sized_for = device.type
+            self._size_batches()
             hardware.prepare(device)
             return
         given = feeding.given_data(self.trainer, stage)
@@ -101,31 +149,52 @@ class LDRModule(LightningModule):
 
         feeding.feed(self.trainer, stage, given, lambda: model().schema)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """The module moves its own weights, so this optimiser only counts steps."""
-        return StepCounter([self.position], {"lr": 0.0})
-
-    def on_fit_start(self) -> None:
-        """Size the batches, now that any checkpoint has said which device they are for."""
-        run = self._run
-        self._training_data.size_batches(run.sized_for, run.network, self.trainer.world_size)
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """The sampler; or for a point estimate Adam, which you may replace."""
+        rate = self._settings.learning_rate
+        if self._run.point:
+            return optimisers.PriorAdam(self.parameters(), rate)
+        return optimisers.Langevin([self.get_parameter("position")], rate)
 
     def on_train_start(self) -> None:
         """Lay out the schedule over the steps that the Trainer will take."""
         context, steps = hardware.context(self.trainer), self.trainer.estimated_stepping_batches
-        data, done = self._training_data, self.global_step
-        self._loop = Loop(self._run, data, self._settings, context, done, steps)
+        data, self._logged_step = self._training_data, self.global_step
+        self._loop = Loop(self._run, data, self._settings, context, self.global_step, steps)
+        optimisers.attach(self.trainer, self._loop, self._given.backbone)
 
-    def training_step(self, batch: Batch) -> None:
-        """One step of the optimiser or the sampler, with the heads integrated out."""
-        done = self._loop.step(batch)
-        self.optimizers().step()  # type: ignore[union-attr]
-        if is_logging_step(self.trainer, done) or done == self._loop.learner.schedule.steps:
-            publish(self.trainer, self._loop.monitor.flush())
+    def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor | None:
+        """A point estimate's loss, with the heads integrated out; or one step of the sampler."""
+        loop, loss, step = self._loop, None, self.trainer.global_step + 1
+        if loop.run.point:
+            loss = loop.loss(batch)
+            self._unreturned = loss if batch_idx is None else None
+        else:
+            self.optimizers().step(lambda: loop.energy(batch))  # type: ignore[union-attr]
+        due = is_logging_step(self.trainer, step) or step == loop.learner.schedule.steps
+        if due and step != self._logged_step:  # once, however many batches the step has
+            self._logged_step = step
+            publish(self.trainer, step, loop.monitor.flush(loop.run.position.detach(), step))
+        return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, under the conditions of the forward pass."""
+        self._unreturned = None
+        with self._loop.backward():
+            super().backward(loss, *args, **kwargs)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Your optimiser gets only finite gradients, since it cannot go back as ours do."""
+        # A subclass of the first release called `training_step(batch)`, and had nothing to return.
+        if self._unreturned is not None:
+            self.backward(self._unreturned)
+        optimisers.drop_bad_gradients(optimizer)
 
     def on_train_end(self) -> None:
         """Solve every task's head, which makes `fitted`."""
-        del self._loop  # the final pass can use the memory of its graphs
+        optimisers.detach(self.trainer)
+        self._loop.end()
+        del self._loop  # the final pass can use the memory of its graphs and gradients
         self._solve_heads(self._training_data)
 
     def on_fit_end(self) -> None:
@@ -135,37 +204,40 @@ class LDRModule(LightningModule):
             self.to(self.trainer.strategy.root_device)._solve_heads(self._training_data)
             self.to(home)
 
-    def validation_step(self, batch: HeldOut | feeding.Rows) -> None:
+    def validation_step(self, batch: HeldOut | feeding.Scored, batch_idx: int = 0) -> None:
         """While fitting this scores the current weights alone, and afterwards the whole model."""
-        if isinstance(batch, feeding.Rows):
+        if isinstance(batch, feeding.Scored):
             return self._score("val", batch)
-        weights, context = self.prior.weights(self.position), hardware.context(self.trainer)
-        loss, rows = batch.log_loss(self._run.network, weights, context)
-        self._log_scores(batch.split, {"log_loss": loss}, rows)
+        run, context = self._run, hardware.context(self.trainer)
+        scores = batch.scores(run.network, run.prior.weights(run.position), context)
+        self._log_scores(batch.split, *scores)
 
-    def test_step(self, batch: feeding.Rows) -> None:
+    def test_step(self, batch: feeding.Scored, batch_idx: int = 0) -> None:
         """Log the whole model's scores."""
         self._score("test", batch)
 
-    def predict_step(self, batch: feeding.Rows) -> pd.DataFrame:
+    def predict_step(self, batch: feeding.Rows, batch_idx: int = 0) -> pd.DataFrame:
         """The columns of `FittedModel.predict`, indexed by the rows' positions in the data."""
         with torch.autocast("cpu", enabled=False):
             answers = replace(self.fitted, schema=batch.schema).predict_table(batch.table)
         return answers.set_axis(answers.index - 1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the chains' state and, at the end of training, the model."""
-        if self.checkpoints_hold_model and self._run.needs_heads and self._is_last_step:
+        """Add the chains' state and, if this may be the one that is used, the model."""
+        if self.checkpoints_hold_model and self._run.needs_heads and self._may_be_chosen:
             self._solve_heads(self._training_data)
         checkpoint["ldr"] = self._run.to_checkpoint(self.checkpoints_hold_model)
+        for name in self._fixed:
+            checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).pop(name, None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take up the run that the checkpoint holds."""
         likelihood = checkpoint["ldr"]["structure"]["architecture"]["likelihood"]
-        fitting = self._trainer is not None and self.trainer.state.fn == "fit"
-        if fitting and self._training_data.follow(likelihood):
+        if self._is_fitting and self._training_data.follow(likelihood):
             self._stage = NoRun().on(self._training_data, self._settings)
-        self._adopt(self._stage.restored(checkpoint, self._settings))
+        self._restore(checkpoint)
+        if self._is_fitting:
+            self._size_batches()  # for the device that the run began on
 
     @property
     def _settings(self) -> ModuleSettings:
@@ -178,30 +250,47 @@ class LDRModule(LightningModule):
         return feeding.training_data(self.trainer, self.hparams["seed"])
 
     @property
-    def _is_last_step(self) -> bool:
+    def _is_fitting(self) -> bool:
+        return private.has_trainer(self) and self.trainer.state.fn == "fit"
+
+    @property
+    def _may_be_chosen(self) -> bool:
+        """Whether a checkpoint is from the last step, or a callback is looking for the best."""
         trainer = self.trainer
-        fitting = trainer.state.fn == "fit" and not trainer.state.stopped
-        return fitting and (
-            trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches
-        )
+        if not self._is_fitting or trainer.state.stopped:
+            return False
+        keepers = (x for x in trainer.checkpoint_callbacks if isinstance(x, ModelCheckpoint))
+        last = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches
+        return last or any(keeper.monitor for keeper in keepers)
 
     @property
     def _run(self) -> Run:
         return self._stage if isinstance(self._stage, Run) else self._stage.fitted
 
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        run = self._stage.restored(checkpoint, self._settings)
+        self._adopt(conversion.of_checkpoint(checkpoint, run, self._settings))
+
     def _adopt(self, run: Run) -> None:
-        """As attributes, its tensors follow the module's device and stand in its checkpoints."""
-        self._stage, self.position = run, run.position
-        self.backbone, self.prior = run.network.encoder, run.prior
+        self._stage, attributes = run, run.attributes()
+        for name in {"position", "coordinates"} - attributes.keys():  # of the other hyperposterior
+            if hasattr(self, name):
+                delattr(self, name)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def _size_batches(self) -> None:
+        run = self._run
+        self._training_data.size_batches(run.sized_for, run.network, self.trainer.world_size)
 
     def _solve_heads(self, data: TaskDataModule) -> None:
         if self._run.needs_heads:
             context = hardware.context(self.trainer)
             self._run.solve_heads(data, self._settings, context, self.progress)
 
-    def _score(self, split: str, batch: feeding.Rows) -> None:
+    def _score(self, split: str, batch: feeding.Scored) -> None:
         with torch.autocast("cpu", enabled=False):
-            self._log_scores(split, *batch.scores(self.fitted, hardware.context(self.trainer)))
+            self._log_scores(split, *batch.scores(self.fitted))
 
     def _log_scores(self, split: str, scores: dict[str, float], rows: int) -> None:
         """They are over all ranks already. `sync_dist` only keeps Lightning from advising it."""

@@ -22,13 +22,13 @@ def is_logging_step(trainer: Trainer, step: int) -> bool:
     return step % (interval or 50) == 0
 
 
-def publish(trainer: Trainer, scalars: dict[str, float]) -> None:
+def publish(trainer: Trainer, step: int, scalars: dict[str, float]) -> None:
     """To callbacks and loggers, as `log_dict` would. That takes as long as ten small steps."""
     tensors = {name: torch.tensor(value) for name, value in scalars.items()}
     trainer.callback_metrics.update(tensors)
     trainer.logged_metrics.update(tensors)
     for logger in trainer.loggers if trainer.log_every_n_steps else ():  # type: ignore[attr-defined]
-        logger.log_metrics(scalars | {"epoch": trainer.current_epoch}, trainer.global_step - 1)
+        logger.log_metrics(scalars | {"epoch": trainer.current_epoch}, step - 1)
         logger.save()
 
 
@@ -36,27 +36,28 @@ class Monitor:
     """Averages a run's diagnostics, and stops it if its loss stays non-finite."""
 
     def __init__(self, learner: Learner, state: State, training_rows: int) -> None:
-        self._learner, self._state, self._rows = learner, state, training_rows
+        self._learner, self._rows = learner, training_rows
+        self.state = state
+        """Of the chains, which a user's optimiser never moves."""
         self._divergences, self._bad_steps = state.divergences, 0
         self._restart()
 
-    def add(self, state: State, diagnostics: Diagnostics, rows: int) -> None:
-        """Note a step, on so many rows, that ended in this state."""
+    def add(self, diagnostics: Diagnostics, rows: int) -> None:
+        """Note a batch of so many rows."""
         self._steps.append(diagnostics)
         self._seen += rows
-        self._state = state
 
-    def flush(self) -> dict[str, float]:
+    def flush(self, position: torch.Tensor, step: int) -> dict[str, float]:
         """Averages since the last call. Raises if the loss has stayed non-finite."""
-        state, prior = self._state, self._learner.prior
-        self._check_finite(state)
+        state, prior = self.state, self._learner.prior
+        self._check_finite(step)
         evidence, residual, failures = (torch.cat(x) for x in zip(*self._steps, strict=True))
         values = {
             "train/evidence_per_row": evidence.nanmean() / self._rows,
             "solver/residual": residual.nanmean(),
             "solver/cholesky_failures": failures.sum(),
             "dynamics/divergences": state.divergences.sum(),
-            **_prior_scales(prior.network, prior.weights(state.last_finite)),
+            **_prior_scales(prior.network, prior.weights(position)),
         }
         if state.step > self._learner.schedule.optimising:
             values["dynamics/step_size"] = state.step_size.mean()
@@ -71,23 +72,28 @@ class Monitor:
     @property
     def steady(self) -> bool:
         """Whether most of the steps since the last flush, and those just before, were finite."""
-        recent = int((self._state.divergences - self._divergences).max())
-        return not self._bad_steps and 2 * recent <= len(self._steps)
+        return not self._bad_steps and 2 * self._not_finite() <= len(self._steps)
 
     def _restart(self) -> None:
         self._steps: list[Diagnostics] = []
         self._seen, self._started = 0, time.perf_counter()
 
-    def _check_finite(self, state: State) -> None:
-        recent = int((state.divergences - self._divergences).max())
-        self._divergences = state.divergences
+    def _not_finite(self) -> int:
+        """The worst chain's steps since the last flush."""
+        if not self._steps:
+            return 0
+        losses = (~torch.stack([step.evidence for step in self._steps]).isfinite()).sum(0)
+        return int(max(losses.max(), (self.state.divergences - self._divergences).max()))
+
+    def _check_finite(self, step: int) -> None:
+        recent = self._not_finite()
+        self._divergences = self.state.divergences
         self._bad_steps = self._bad_steps + recent if 2 * recent >= len(self._steps) else 0
         if self._bad_steps >= min(_PATIENCE, self._learner.schedule.steps):
             raise LDRError(
-                f"The loss was not finite in {self._bad_steps} recent steps, although each went "
-                f"back and tried a shorter step, so training stopped at step {state.step}. "
-                "Any checkpoint from before then is kept. Try a lower learning_rate, or full "
-                "precision."
+                f"The loss was not finite in {self._bad_steps} recent steps, so training stopped "
+                f"at step {step}. Any checkpoint from before then is kept. Try a lower "
+                "learning_rate, or full precision."
             )
 
 

@@ -2,10 +2,11 @@
 
 import json
 import logging
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ldr.errors import LDRError
 from ldr.fitted.format import from_plain, to_plain
@@ -14,11 +15,15 @@ from ldr.inference.distributed import DistributedContext
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import likelihood_class, likelihood_from_json
 from ldr.memory import memory_advice
+from ldr.nn.encoders import ModuleEncoder
+from ldr.nn.encoders.tuned import TunedEncoder
+from ldr.nn.laplace_prior import SavedLaplacePrior
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.progress import Progress
 from ldr.settings import ModuleSettings
 from ldr.training import continuation, defaults, hardware
+from ldr.training.coordinates import Coordinates
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.finish import finish
 from ldr.training.trajectory import Trajectory
@@ -47,13 +52,15 @@ class NoRun:
     def on(self, data: TaskDataModule, settings: ModuleSettings) -> "Run":
         """A run on this data, which starts from any earlier model's weights."""
         network = network_for(data, settings)
-        run = Run(_structure(network, data, settings), network, settings)
+        point = settings.hyperposterior == "point"
+        run = Run(_structure(network, data, settings), network, settings, point)
         if earlier := continuation.laplace_prior(data.init, data.dataset, run.prior, run.position):
-            run.position.data = earlier.position
+            assert data.init
+            run.start_at(earlier.position, data.init.laplace_prior())
         return run
 
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
-        """The run of a checkpoint. Lightning then loads its position."""
+        """The run of a checkpoint, in the form that it had. Lightning then loads its weights."""
         structure = checkpoint["ldr"]["structure"]
         sizes, label = structure["architecture"], structure.get("label")
         if label:
@@ -67,10 +74,18 @@ class NoRun:
 
 
 class Run:
-    """The shared weights, the chains that move them, and the model that they end in."""
+    """The shared weights, the chains that move them, and the model that they end in.
 
-    def __init__(self, structure: Structure, network: Network, settings: ModuleSettings) -> None:
-        self.structure = structure
+    A sampler's weights are one flat parameter. Those of a `point` estimate are named, and its
+    backbone trains its own parameters.
+    """
+
+    def __init__(
+        self, structure: Structure, network: Network, settings: ModuleSettings, point: bool
+    ) -> None:
+        self.structure, self.point, self.given_encoder = structure, point, network.encoder
+        if point and isinstance(network.encoder, ModuleEncoder) and not network.encoder.frozen:
+            network = replace(network, encoder=TunedEncoder(network.encoder, structure["chains"]))
         self.prior = ModelPrior(
             network,
             tuple(structure["columns"]),
@@ -80,8 +95,11 @@ class Run:
             structure["intercept"],
         )
         generator = torch.Generator().manual_seed(settings.seed)
-        self.position = nn.Parameter(self.prior.initial_position(structure["chains"], generator))
-        self.trajectory = Trajectory.starting_at(self.position)
+        self.start_at(self.prior.initial_position(structure["chains"], generator), {})
+        self.batches = 0
+        """Trained on so far. With accumulated gradients they are more than the steps."""
+        self.moments: dict[nn.Parameter, dict[str, Any]] = {}
+        """Adam's state for a backbone's parameters, if it came from a flat position."""
         self.sized_for = "cpu"
         """The kind of device whose default batches it keeps, wherever it is resumed."""
         self.model: FittedModel | None = None
@@ -92,15 +110,17 @@ class Run:
         cls, checkpoint: dict[str, Any], network: Network, settings: ModuleSettings
     ) -> "Run":
         """The inverse of `to_checkpoint`."""
-        saved, encoder = checkpoint["ldr"], network.encoder
+        saved, tensors, encoder = checkpoint["ldr"], checkpoint["state_dict"], network.encoder
         # The prior is centred on the weights that the run began with.
-        tensors = checkpoint["state_dict"].items()
-        state = {k.removeprefix(_BACKBONE): x for k, x in tensors if k.startswith(_BACKBONE)}
-        encoder.restore(state, saved["structure"]["trained"])
-        run = cls(saved["structure"], network, settings)
+        older = {
+            k.removeprefix(_BACKBONE): x for k, x in tensors.items() if k.startswith(_BACKBONE)
+        }
+        encoder.restore(saved.get("encoder", older), saved["structure"]["trained"])
+        run = cls(saved["structure"], network, settings, point="position" not in tensors)
         run.sized_for = saved.get("sized_for", "cpu")
         if saved["trajectory"]:
             run.trajectory = Trajectory.from_plain(saved["trajectory"])
+        run.batches = saved.get("batches", run.trajectory.state.step)
         if saved["model"]:
             run.model = from_plain(
                 FittedModel, saved["model"], encoder.user_module(), settings.solver
@@ -112,9 +132,37 @@ class Run:
         return {
             "structure": self.structure,
             "sized_for": self.sized_for,
+            "batches": self.batches,
+            "encoder": self.given_encoder.saved_state(),
             "trajectory": self.trajectory.to_plain(),
             "model": to_plain(self.model) if with_model and self.model else None,
         }
+
+    def start_at(self, position: Tensor, values: SavedLaplacePrior) -> None:
+        """With new parameters. A backbone that is not in the position takes these `values`."""
+        self.held = Coordinates(self.prior, position) if self.point else nn.Parameter(position)
+        self.trajectory = Trajectory.starting_at(position)
+        if isinstance(self.network.encoder, TunedEncoder):
+            self.network.encoder.start_at(values)
+
+    def attributes(self) -> dict[str, nn.Module | nn.Parameter]:
+        """What a module must hold, for the tensors to follow its device and be checkpointed."""
+        encoder = self.network.encoder
+        if self.point:
+            return {"coordinates": self.held, "backbone": encoder.exposed(), "prior": self.prior}
+        return {"position": self.held, "backbone": encoder, "prior": self.prior}
+
+    def as_module(self) -> nn.Module:
+        """One that has only those `attributes`."""
+        module = nn.Module()
+        for name, value in self.attributes().items():
+            setattr(module, name, value)
+        return module
+
+    @property
+    def position(self) -> Tensor:
+        """[chains, coordinates]"""
+        return self.held() if isinstance(self.held, Coordinates) else self.held
 
     @property
     def network(self) -> Network:
@@ -124,7 +172,7 @@ class Run:
     @property
     def needs_heads(self) -> bool:
         """Whether it has taken steps since its heads were last solved."""
-        return self.model is None and self.trajectory.state.step > 0
+        return self.model is None and self.batches > 0
 
     @property
     def fitted(self) -> FittedModel:
@@ -142,7 +190,8 @@ class Run:
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
         """The run of a checkpoint, if that has the sizes of this one."""
         self._check(checkpoint["ldr"]["structure"])
-        return self.from_checkpoint(checkpoint, self.network, settings)
+        network = replace(self.network, encoder=self.given_encoder)
+        return self.from_checkpoint(checkpoint, network, settings)
 
     def solve_heads(
         self,
@@ -152,17 +201,17 @@ class Run:
         progress: Progress | None,
     ) -> None:
         """Make the `model` from the draws that have been kept."""
-        draws = [draw.to(self.position) for draw in self.trajectory.draws]
-        if settings.hyperposterior == "sampled" and not draws:
+        position = self.position.detach()
+        draws = [draw.to(position) for draw in self.trajectory.draws]
+        if not (self.point or draws):
             log.warning("Training stopped before its first draw, so the last weights are used.")
-        keys = settings.seed, self.trajectory.state.step
         with (
             torch.inference_mode(False),
-            hardware.seeded(self.network.encoder, self.position.device, *keys),
+            hardware.seeded(self.network.encoder, position.device, settings.seed, self.batches),
             memory_advice("solving the heads", hardware.SMALLER_MODEL),
         ):
-            draws = draws or [self.position.data]
-            self.model = finish(data, self.prior, draws, settings, context, progress)
+            draws = draws or [self.position.detach()]  # anew, outside any inference mode
+            self.model = finish(data, self.prior, draws, self.batches, settings, context, progress)
 
     def _check(self, structure: Structure) -> None:
         if structure | {"label": None} != self.structure | {"label": None}:  # `coding` covers it

@@ -1,7 +1,9 @@
-"""The training step: state and batch in, state and diagnostics out. It never waits for the host."""
+"""The two halves of a training step, a gradient and a move. Neither waits for the host."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -28,37 +30,59 @@ class Learner:
     context: DistributedContext = SINGLE_PROCESS
 
 
+def log_prior(
+    learner: Learner, position: Float[Tensor, "c p"]
+) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"]]:
+    """With the evidence of any earlier tasks; and its gradient."""
+    gradient = torch.mul(learner.prior.precision, position).neg_()
+    value = 0.5 * torch.linalg.vecdot(gradient, position)
+    if learner.earlier:
+        evidence, slope = learner.earlier.evidence(position)
+        value, gradient = value + evidence, gradient + slope
+    return value, gradient
+
+
 def log_posterior(
     learner: Learner, position: Float[Tensor, "c p"], batch: Batch
 ) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"], Diagnostics]:
     """Each chain's log posterior with the heads integrated out (eq. 43), and its gradient."""
     gradient, diagnostics = evidence_gradient(learner.prior, position, batch)
-    pull = learner.prior.precision * position
-    value = torch.sub(diagnostics.evidence, torch.linalg.vecdot(pull, position), alpha=0.5)
-    if learner.earlier:
-        evidence, slope = learner.earlier.evidence(position)
-        value, gradient = value + evidence, gradient + slope
-    return value, gradient - pull, diagnostics
+    value, pull = log_prior(learner, position)
+    return diagnostics.evidence + value, gradient + pull, diagnostics
 
 
-def step(
-    learner: Learner,
+def evaluate(
+    learner: Learner, position: Float[Tensor, "c p"], batch: Batch, graphs: Graphs | None = None
+) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"], Diagnostics]:
+    """`log_posterior`, through a graph if there are any."""
+    if graphs is None or graphs.failed:
+        return log_posterior(learner, position, batch)
+    return graphs(log_posterior, learner, position, static(batch))
+
+
+def averaged(context: DistributedContext, *results: Any) -> tuple[Any, ...]:
+    """Some tensors and then `Diagnostics`, over the ranks, each of which had its own batch."""
+    if context.size == 1:
+        return results
+    *tensors, diagnostics = results
+    summed = diagnostics._replace(failures=diagnostics.failures * context.size)
+    means = context.mean(*tensors, *summed)
+    return *means[: len(tensors)], Diagnostics(*means[len(tensors) :])
+
+
+def moved(
+    prior: ModelPrior,
+    schedule: Schedule,
     state: State,
-    batch: Batch,
+    value: Float[Tensor, " c"],
+    gradient: Float[Tensor, "c p"],
     generator: torch.Generator | None = None,
     graphs: Graphs | None = None,
-) -> tuple[State, Diagnostics]:
-    """Every rank brings its own batch and an equal generator, and all make the same move."""
-    evaluate, mover = log_posterior, move
+) -> State:
+    """Ranks that bring equal gradients and generators all make the same move."""
+    mover: Callable[..., State] = move
     if graphs is not None and not graphs.failed:
-        evaluate, mover, batch = partial(graphs, evaluate), partial(graphs, mover), static(batch)
-    elif learner.prior.network.inference.compiles and state.position.is_cpu:
+        mover = partial(graphs, move)
+    elif prior.network.inference.compiles and state.position.is_cpu:
         mover = cpu.dynamics.move
-    value, gradient, diagnostics = evaluate(learner, state.position, batch)
-    if (context := learner.context).size > 1:
-        summed = diagnostics._replace(failures=diagnostics.failures * context.size)
-        gradient, value, *averages = context.mean(gradient, value, *summed)
-        diagnostics = Diagnostics(*averages)
-    optimisable = learner.prior.optimisable
-    state = advance(state, learner.schedule, value, gradient, optimisable, generator, mover)
-    return state, diagnostics
+    return advance(state, schedule, value, gradient, prior.optimisable, generator, mover)

@@ -5,11 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ldr.inference.dynamics import State, initial_state
+from ldr.inference.dynamics import Schedule, State, initial_state
 from ldr.inference.graphs import Graphs
-from ldr.nn.gradient import Diagnostics
-from ldr.ragged.batch import Batch
-from ldr.training.step import Learner, step
+from ldr.nn.prior import ModelPrior
+from ldr.training.step import moved
 
 # Checkpoints keep the name that the first release gave the last finite position.
 _SAVED_FIELDS = [{"last_finite": "refuge"}.get(name, name) for name in State._fields]
@@ -31,22 +30,30 @@ class Trajectory:
     def continue_on(self, position: Tensor, seed: int) -> None:
         """Take the device and dtype of `position`, which a checkpoint's need not have."""
 
-        def moved(x: Tensor) -> Tensor:
+        def placed(x: Tensor) -> Tensor:
             return x.to(position) if x.is_floating_point() else x.to(position.device)
 
-        self.state = State(self.state.step, *map(moved, self.state[1:]))
-        self.draws, noise = list(map(moved, self.draws)), self._noise_state()
+        self.state = State(self.state.step, *map(placed, self.state[1:]))
+        self.draws, noise = list(map(placed, self.draws)), self._noise_state()
         self._generator = torch.Generator(position.device).manual_seed(seed + 1)
         # Generators on different kinds of device have states of different sizes.
         if noise is not None and noise.shape == self._generator.get_state().shape:
             self._generator.set_state(noise.cpu())
 
-    def advance(self, learner: Learner, batch: Batch, graphs: Graphs | None) -> Diagnostics:
-        """Take a step, and keep a draw if one is due."""
-        self.state, diagnostics = step(learner, self.state, batch, self._generator, graphs)
-        if learner.schedule.keeps(self.state.step):
-            self.draws = [*self.draws, self.state.last_finite][-learner.schedule.draws :]
-        return diagnostics
+    def advance(
+        self,
+        prior: ModelPrior,
+        schedule: Schedule,
+        value: Tensor,
+        gradient: Tensor,
+        graphs: Graphs | None,
+    ) -> None:
+        """Take a step up this log posterior, and keep a draw if one is due."""
+        self.state = moved(prior, schedule, self.state, value, gradient, self._generator, graphs)
+        if schedule.keeps(step := self.state.step):
+            # In the first steps of the burn-in, only the later half are worth having.
+            most = schedule.draws if step > schedule.burn_in else min(schedule.draws, -(-step // 2))
+            self.draws = [*self.draws, self.state.last_finite][-most:]
 
     def to_plain(self) -> dict[str, Any]:
         """For a checkpoint."""
@@ -62,13 +69,3 @@ class Trajectory:
 
     def _noise_state(self) -> Tensor | None:
         return self._generator.get_state() if self._generator else self._noise
-
-
-class StepCounter(torch.optim.Optimizer):
-    """Lightning counts steps by an optimiser's, and the weights are moved by the `Trajectory`."""
-
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        if closure:
-            closure()
-
-    step.hooked = True  # type: ignore[attr-defined]  # or torch wraps it in its slow profiler

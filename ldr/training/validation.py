@@ -1,11 +1,12 @@
-"""Held-out loss during training, under the current weights alone.
+"""Held-out scores during training, under the current weights alone.
 
-It is taken on a fixed sample of the tasks and rows, so that its cost does not grow with them.
+They are taken on a fixed sample of the tasks and rows, so that their cost does not grow with them.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ldr.data.dataset import TaskDataset
@@ -15,6 +16,7 @@ from ldr.nn.network import Network
 from ldr.ragged.batch import Batch
 from ldr.ragged.buckets import slots_for, sweep
 from ldr.ragged.tasks import Indices, Tasks
+from ldr.training import scoring
 
 _MOST_TASKS, _MOST_ROWS = 200, 50_000
 _BATCH_ROWS = 8192
@@ -23,22 +25,26 @@ _BATCH_ROWS = 8192
 class HeldOut:
     """Some tasks' training rows, and their rows to score. Lightning would pull a tuple apart."""
 
-    def __init__(self, train: Tasks, scored: Tasks, group: Indices, split: str) -> None:
-        self.train, self.scored, self.group, self.split = train, scored, group, split
+    def __init__(self, train: Tasks, scored: Tasks, groups: list[Indices], split: str) -> None:
+        self.train, self.scored, self.groups, self.split = train, scored, groups, split
 
-    def log_loss(
+    def scores(
         self, network: Network, weights: Weights, context: DistributedContext
-    ) -> tuple[float, int]:
-        """The mean, and the rows that it is over. Each task is scored by one of the ranks."""
-        totals = torch.zeros(2, dtype=torch.float64)
-        if len(own := self.group[context.rank :: context.size]):
-            weights = network.encoder.in_double(weights)
+    ) -> tuple[dict[str, float], int]:
+        """And the rows that they are over. Each task is scored by one of the ranks."""
+        weights, parts = network.encoder.in_double(weights), []
+        for own in filter(len, (group[context.rank :: context.size] for group in self.groups)):
             train, scored = (_capped(x, own, context.device) for x in (self.train, self.scored))
             predictive = network.predict(weights, scored, network.fit(weights, train).heads)
-            labels = scored.labels[scored.mask.bool()]
-            totals[0], totals[1] = -float(predictive.log_density(labels).sum()), len(labels)
-        loss, rows = context.sum_(totals).tolist()
-        return loss / rows, int(rows)
+            labels, extras = scored.labels[scored.mask.bool()], predictive.extras
+            columns = {
+                "label": network.likelihood.observed(labels, extras),
+                "prediction": predictive.mean,
+                "log_loss": -predictive.log_density(labels),
+                **{name: extras[name] for name in extras.keys() & scoring.COLUMNS},
+            }
+            parts.append(pd.DataFrame({name: x.cpu().numpy() for name, x in columns.items()}))
+        return scoring.over_ranks(parts, network.likelihood.metric, context)
 
 
 class Batches:
@@ -55,7 +61,7 @@ class Batches:
 
 
 def held_out(dataset: TaskDataset, split: str) -> Batches:
-    """The validation loop's batches of this split, which may be none."""
+    """One batch, since an AUC is no mean of parts; or none, if the split has no rows."""
     if split not in dataset.held_out or not len(dataset.held_out[split].order):
         return Batches([])
     train, scored = map(dataset.schema.layout.samples, (dataset.train, dataset.held_out[split]))
@@ -64,7 +70,7 @@ def held_out(dataset: TaskDataset, split: str) -> Batches:
     enough = np.searchsorted(lengths[order].cumsum(), _MOST_ROWS) + 1
     lengths[order[min(enough, _MOST_TASKS) :]] = 0
     groups = sweep(lengths, slots_for(train, _BATCH_ROWS))
-    return Batches([HeldOut(train, scored, group, split) for group in groups])
+    return Batches([HeldOut(train, scored, groups, split)])
 
 
 def _capped(tasks: Tasks, group: Indices, device: torch.device) -> Batch:

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ldr.data.batching import BatchStream
 from ldr.inference.graphs import Graphs, static
-from ldr.training.step import log_posterior, step
-from tests.support import ragged, small_learner
+from ldr.training.step import log_posterior
+from tests.support import ragged, small_learner, step
 
 # A tape sees nothing of what the CPU kernels do, and they are never captured.
 small_learner = partial(small_learner, solver="torch")

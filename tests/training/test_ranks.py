@@ -95,10 +95,10 @@ def test_two_ranks_do_the_work_of_one_between_them():
     pd.testing.assert_frame_equal(answers, model.predict(ROWS), check_index_type=False)
     assert len(ODD) % 2 and first["test"] == pytest.approx(log_loss(model, ROWS))
     (batch,) = held_out(alone.dataset, "val")
-    loss, _ = batch.log_loss(
+    scores, _ = batch.scores(
         module.prior.network, module.prior.weights(module.position), learner.context
     )
-    assert first["val"].item() == second["val"].item() == pytest.approx(loss, 1e-5)
+    assert first["val"].item() == second["val"].item() == pytest.approx(scores["log_loss"], 1e-5)
 
 
 @pytest.mark.slow

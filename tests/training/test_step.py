@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from ldr.data.batching import BatchStream
 from ldr.inference.dynamics import State
 from ldr.likelihoods import LIKELIHOODS
-from ldr.training.step import log_posterior, step
-from tests.support import small_learner
+from ldr.training.step import log_posterior
+from tests.support import small_learner, step
 
 LENGTHS = [1, 2, 2, 5, 9, 9, 30]
 EVERY_TASK = np.arange(len(LENGTHS))

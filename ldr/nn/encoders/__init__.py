@@ -10,6 +10,7 @@ from ldr.nn.encoders.base import Encoder
 from ldr.nn.encoders.built_in import ConvEncoder, MLPEncoder
 from ldr.nn.encoders.module import ModuleEncoder
 from ldr.nn.encoders.tanh import TanhEncoder
+from ldr.ragged.packing import Packing
 
 ENCODERS: dict[str, type[Encoder]] = {
     encoder.kind: encoder for encoder in (TanhEncoder, ConvEncoder, MLPEncoder)
@@ -38,7 +39,8 @@ def encoder_from_json(saved: dict[str, Any], module: nn.Module | None) -> Encode
             "a saved file. Pass one in: backbone=module in Python, or "
             "backbone._target_=package.Class on the command line."
         )
-    custom = ModuleEncoder(module, shape, integer=record["integer"])
+    packing = Packing(**record["packing"]) if record.get("packing") else None
+    custom = ModuleEncoder(module, shape, integer=record["integer"], packing=packing)
     if custom.features != saved["features"]:
         raise LDRError(
             f"This {custom.name} returns {custom.features} features, but the model was "

@@ -56,6 +56,24 @@ class Encoder(nn.Module, ABC):
     def describe(self) -> str:
         """A phrase for the summary of a run."""
 
+    def prepare(self, rows: int, batches: Iterable[Tensor]) -> None:
+        """Before training on a data set of so many rows. Only a new run brings `batches`."""
+
+    def check_frozen(self) -> None:
+        """Refuse to go on if it was given with nothing to train, and has since been unfrozen."""
+
+    def as_rows(self, inputs: Any) -> Tensor:
+        """A batch of inputs as a loader yields them, as rows for `forward`."""
+        return inputs.reshape(len(inputs), -1)
+
+    def exposed(self) -> nn.Module:
+        """What holds its tensors, as an optimiser and its user see them."""
+        return self
+
+    def settled(self) -> tuple["Encoder", Weights]:
+        """The encoder of a finished model, and any weights that this one has kept to itself."""
+        return self, {}
+
     def statistics(self, weights: Weights, batches: Iterable[Tensor]) -> Weights:
         """Further weights that are measured on training inputs once the draws are known."""
         return {}
@@ -63,6 +81,10 @@ class Encoder(nn.Module, ABC):
     def in_double(self, weights: Weights) -> Weights:
         """The weights as the final pass and predictions use them."""
         return {name: weight.detach().double() for name, weight in weights.items()}
+
+    def batch_rows(self, usual: int) -> int:
+        """Rows in a training batch, given those that the data suggests."""
+        return usual
 
     def gpu_batch_rows(self, cpu_rows: int, affordable: int) -> int:
         """Rows in a GPU's batch, given those of a CPU's and the most that tanh layers afford."""

@@ -72,7 +72,8 @@ def _move(
         if not sampling:
             for i in range(size):
                 momentum[i] += momentum_rate * (slope[i] * optimisable[i] - momentum[i])
-                position[i] += step_size * step_rate * momentum[i] / (math.sqrt(mass[i]) + 1e-8)
+                root = math.sqrt(mass[i]) + dynamics.ADAM_EPSILON
+                position[i] += step_size * step_rate * momentum[i] / root
             continue
 
         for i in range(size):
