@@ -6,5 +6,7 @@ defaults:
   - posterior: variational
   - hyperposterior: sampled
   - sharing: hard
+  - logger: tensorboard
+  - callbacks: none
   - _self_
   - experiment: null

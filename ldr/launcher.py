@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ldr import signals
 from ldr.errors import LDRError
@@ -19,6 +19,8 @@ RENDEZVOUS = "LDR_RENDEZVOUS"
 """The variable that may hold a `file://` address at which the processes meet."""
 
 _GRACE_SECONDS = 10
+
+T = TypeVar("T")
 
 
 class Topology(NamedTuple):
@@ -48,10 +50,11 @@ def topology() -> Topology:
     return Topology()
 
 
-def launch(work: Callable[[], None], devices: int) -> None:
-    """Do `work` in so many processes, as torchrun would, but on loopback alone.
+def launch(work: Callable[[], T], devices: int) -> T:
+    """Do `work` in so many processes, and return what the first one does.
 
     A signal is passed on to them. The first failure ends them all, and is raised here, once.
+    torchrun and Lightning's launchers would listen on every interface, and keep only tracebacks.
     """
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +73,8 @@ def launch(work: Callable[[], None], devices: int) -> None:
             for child, (_, sender) in zip(children, pipes, strict=True):
                 child.start()
                 sender.close()
-            failures = _failures([receiver for receiver, _ in pipes], forward)
+            outcomes = _outcomes([receiver for receiver, _ in pipes], forward)
+            failures = [each for each in outcomes.values() if isinstance(each, BaseException)]
             for child in children:
                 child.join(_GRACE_SECONDS if failures else None)
                 child.kill()
@@ -79,22 +83,25 @@ def launch(work: Callable[[], None], devices: int) -> None:
     explained.sort(key=lambda failure: getattr(failure, "note", None) == "")
     if failures:
         raise (explained or failures)[0]
+    return outcomes[0]
 
 
-def _failures(receivers: list[Any], forward: Callable[[int], None]) -> list[BaseException]:
-    """Waits for every process's outcome; after a failure, only for a while."""
-    failures: list[BaseException] = []
-    while receivers and (ready := wait(receivers, _GRACE_SECONDS if failures else None)):
-        for receiver in [each for each in receivers if each in ready]:
-            receivers.remove(receiver)
+def _outcomes(receivers: list[Any], forward: Callable[[int], None]) -> dict[int, Any]:
+    """Each rank's result or failure, in the order of arrival. After a failure it waits a while."""
+    outcomes: dict[int, Any] = {}
+    waiting, patience = list(receivers), None
+    while waiting and (ready := wait(waiting, patience)):
+        for receiver in [each for each in waiting if each in ready]:
+            waiting.remove(receiver)
             try:
                 outcome = receiver.recv()
             except EOFError:
                 outcome = LDRError("A training process was killed, perhaps for want of memory.")
-            if outcome is not None:
-                failures.append(outcome)
+            outcomes[receivers.index(receiver)] = outcome
+            if isinstance(outcome, BaseException):
+                patience = _GRACE_SECONDS
                 forward(signal.SIGTERM)
-    return failures
+    return outcomes
 
 
 def _variables(rank: int, devices: int, folder: str) -> dict[str, str]:
@@ -109,7 +116,7 @@ def _variables(rank: int, devices: int, folder: str) -> dict[str, str]:
     return {name: str(value) for name, value in {**usual, **os.environ, **own, **meeting}.items()}
 
 
-def _child(work: Callable[[], None], variables: dict[str, str], sender: Any) -> None:
+def _child(work: Callable[[], object], variables: dict[str, str], sender: Any) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -118,10 +125,9 @@ def _child(work: Callable[[], None], variables: dict[str, str], sender: Any) -> 
 
     os.environ.update(variables)
     threading.Thread(target=follow_parent, daemon=True).start()
-    outcome: BaseException | None = None
     try:
         signals.handle(signals.interrupt)
-        work()
+        outcome = work()
     except (LDRError, OSError, signals.Interrupted) as error:
         outcome = error
     except Exception:

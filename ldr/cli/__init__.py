@@ -2,21 +2,13 @@
 
 import argparse
 import os
-import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from importlib import import_module
-from pathlib import Path
-from typing import Any
 
 from ldr import __version__, signals
 from ldr.cli.settings import COMMANDS
 from ldr.cli.usage import describe
-from ldr.errors import LDRError, check_at_least, printable
-from ldr.memory import memory_advice
-from ldr.settings import check
+from ldr.errors import LDRError, printable
 
 _OVERVIEW = """\
 Learn what many small related data sets share, and predict for each with calibrated uncertainty.
@@ -32,92 +24,59 @@ Learn what many small related data sets share, and predict for each with calibra
 
 `ldr COMMAND --help` lists a command's settings."""
 
-_SMALLER_TABLE = "Parquet takes less than text, and a folder of .npy files is read as it is needed."
-_LESS_MEMORY = {
-    "train": _SMALLER_TABLE,
-    "predict": f"Predict the rows in several smaller files. {_SMALLER_TABLE}",
-    "evaluate": f"Add baselines=false, or score fewer rows. {_SMALLER_TABLE}",
-    "plan": "Give data.path a sample of the run's rows.",
-    "adapt": "Adapt to fewer tasks at a time, in several smaller files.",
-    "bounds": "Lower n, particles or repeats.",
-    "curves": "Lower n, m or repeats.",
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives status 2 and a message, with no traceback."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or words[0] not in COMMANDS:
-        parser = _parser("ldr", _OVERVIEW)
-        parser.add_argument("--version", action="version", version=f"ldr {__version__}")
-        parser.add_argument("command", choices=COMMANDS)
-        parser.parse_args(words[:1] or ["--help"])
-    command = words[0]
-    arguments = _command_parser(command).parse_intermixed_args(words[1:])
+    command = words[0] if words and words[0] in COMMANDS else ""
+    program = f"ldr {command}".strip()
     try:
-        with signals.handled(signals.interrupt), _advice(command):
-            _run(command, arguments)
+        with signals.handled(signals.interrupt):
+            if command:
+                _run(command, _command_parser(command).parse_intermixed_args(words[1:]))
+            else:
+                _answer(words)
     except (LDRError, OSError) as error:
-        print(printable(f"ldr {command}: {error}"), file=sys.stderr)
+        print(printable(f"{program}: {error}"), file=sys.stderr)
         return 2
     except signals.Interrupted as stop:
-        print(f"ldr {command}: interrupted. {stop.note}".strip(), file=sys.stderr)
+        print(f"{program}: interrupted. {stop.note}".strip(), file=sys.stderr)
         return stop.status
     return 0
 
 
-def _run(command: str, arguments: argparse.Namespace) -> None:
-    from ldr.cli import compose, folders, terminal
+def _answer(words: list[str]) -> None:
+    """A line that begins with no command asks for help, the version or completion."""
+    parser = _parser("ldr", _OVERVIEW)
+    parser.add_argument("--version", action="version", version=f"ldr {__version__}")
+    wanted = parser.add_mutually_exclusive_group(required=True)
+    wanted.add_argument("command", nargs="?", choices=COMMANDS)
+    about = 'for tab completion: eval "$(ldr -sc install=bash)"'
+    wanted.add_argument("-sc", "--shell-completion", metavar="install=SHELL", help=about)
+    request = parser.parse_args(words or ["--help"]).shell_completion
+    from ldr.cli import completion
 
-    jobs = compose.jobs(
-        command, arguments.settings, arguments.multirun, arguments.config_dir, arguments.config_name
-    )
-    if arguments.cfg:
-        print("---\n".join(compose.to_yaml(job.config) for job in jobs), end="")
-        return
+    completion.run(request or "", _command_parser)
+
+
+def _run(command: str, arguments: argparse.Namespace) -> None:
     # Spinning threads make many small operations twenty times slower on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    for number, job in enumerate(jobs):
-        if arguments.multirun:
-            terminal.say(f"\nJob {number + 1} of {len(jobs)}: {' '.join(job.overrides)}")
-        if command != "train":
-            _run_job(command, job.config)
-            continue
-        job.config.out = job.config.out or str(folders.fresh_folder(command))
-        _train(job.config, Path(job.config.out).parent if arguments.multirun else job.config.out)
+    from ldr.cli import job
 
+    line = arguments.settings, arguments.multirun, arguments.config_dir, arguments.config_name
+    with job.advice(command):
+        from ldr.cli import compose, launching, mistakes
 
-def _train(config: Any, out: Path | str) -> None:
-    """`out` is the whole command's, which in a sweep is not the job's."""
-    from ldr import launcher
-
-    check_at_least("trainer.devices", devices := config.trainer.devices, 1)
-    try:
-        if devices and devices > 1 and not launcher.topology().launcher:
-            launcher.launch(partial(_run_job, "train", config), devices)
+        if arguments.cfg:
+            with mistakes.explained(command):
+                jobs = compose.jobs(command, *line)
+                texts = [compose.shown(each, arguments.cfg, arguments.resolve) for each in jobs]
+            print("---\n".join(texts), end="")
+        elif arguments.resolve:
+            raise LDRError("--resolve applies to --cfg only.")
         else:
-            _run_job("train", config)
-    except signals.Interrupted as stop:
-        if stop.note:
-            stop.note += (
-                f" To go on, repeat the command with {shlex.quote(f'out={out}')} resume=true."
-            )
-        raise
-
-
-def _run_job(command: str, config: Any) -> None:
-    from ldr import launcher
-    from ldr.cli import terminal
-
-    check(config)
-    follows = command == "train" and launcher.topology().rank > 0
-    with terminal.silenced() if follows else terminal.warnings_shown(), _advice(command):
-        import_module(f"ldr.cli.{command}").run(config)
-
-
-def _advice(command: str) -> AbstractContextManager[None]:
-    remedy = f"{_LESS_MEMORY[command]} Or give the command more memory."
-    return memory_advice(f"in `ldr {command}`", remedy)
+            launching.run(command, *line)
 
 
 def _parser(program: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -133,8 +92,10 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
     parser = _parser(f"ldr {command}", *describe(command))
     add = parser.add_argument
     add("settings", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, listed below")
-    add("-m", "--multirun", action="store_true", help="run every combination of KEY=A,B,...")
+    add("-m", "--multirun", action="store_true", help="sweep over KEY=A,B,... with Hydra")
     add("-cd", "--config-dir", metavar="DIR", help="also look for config groups here")
     add("-cn", "--config-name", "--config", metavar="FILE", help="a YAML file of settings")
-    add("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the settings and stop")
+    parts = ["job", "hydra", "all"]
+    add("-c", "--cfg", nargs="?", const="job", choices=parts, help="print the settings and stop")
+    add("--resolve", action="store_true", help="with --cfg, fill in each ${...}")
     return parser

@@ -1,11 +1,12 @@
-"""What `ldr train` adds to TensorBoard besides the module's curves."""
+"""What `ldr train` logs besides the module's curves. Most of it only TensorBoard can show."""
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from ldr.cli.settings import GROUPS, Train
 from ldr.data.table import Table
@@ -30,7 +31,7 @@ _LAYOUT = {
 }
 
 
-def begin(folder: Path, resumed_at: int) -> TensorBoardLogger:
+def begin(folder: Path, resumed_at: int, **settings: Any) -> TensorBoardLogger:
     """TensorBoard is told to drop the steps that a killed run logged and lost."""
     logger = TensorBoardLogger(
         folder.resolve(),
@@ -38,6 +39,7 @@ def begin(folder: Path, resumed_at: int) -> TensorBoardLogger:
         version="",
         default_hp_metric=False,
         purge_step=resumed_at or None,
+        **settings,
     )
     logger.experiment.add_custom_scalars(
         {
@@ -49,28 +51,46 @@ def begin(folder: Path, resumed_at: int) -> TensorBoardLogger:
 
 
 def finish(
-    logger: TensorBoardLogger,
+    loggers: list[Logger],
     config: Train,
+    step: int,
     model: FittedModel,
     table: Table,
     scored: list[Scores],
     curve: pd.DataFrame | None,
 ) -> None:
-    """Add the final scores, the figures and the tasks' projection, and close the logger."""
-    writer, step = logger.experiment, config.trainer.max_steps
-    # A run shows in the hparams table only if its metrics are passed with its settings.
+    """Add the settings, the final scores and any figures, and close the loggers."""
     metrics = {
         f"{_split(scores)}_final/{name}": value
         for scores in scored
         for name, value in scores.overall.items()
         if isinstance(value, float)
     }
-    # The table opens on the five that sort first.
+    # TensorBoard's table opens on the five that sort first.
     choices = {group: getattr(config, group).name for group in GROUPS if group != "data"}
     settings = asdict(config)
     settings["choice"] = choices | {"seed": settings.pop("seed")}
-    logger.log_hyperparams(settings, metrics, step=step)
+    del settings["logger"]  # one service is not to learn the password of another
+    for logger in loggers:
+        if isinstance(logger, TensorBoardLogger):
+            # A run shows in the hparams table only if its metrics are passed with its settings.
+            logger.log_hyperparams(settings, metrics, step=step)
+            _draw(logger, step, model, table, scored, curve)
+        else:
+            logger.log_hyperparams(settings)
+            logger.log_metrics(metrics, step)
+        logger.finalize("success")
 
+
+def _draw(
+    logger: TensorBoardLogger,
+    step: int,
+    model: FittedModel,
+    table: Table,
+    scored: list[Scores],
+    curve: pd.DataFrame | None,
+) -> None:
+    writer = logger.experiment
     tasks, (first, *_) = model.tasks, scored
     histograms = {"rows": tasks["rows"], "evidence_per_row": tasks["evidence"] / tasks["rows"]}
     for name in filter(first.by_task.__contains__, ("log_loss", "auc", "rmse", "accuracy")):
@@ -92,7 +112,6 @@ def finish(
     for tag, figure in drawn.items():
         writer.add_figure(tag, figure, step, close=False)
     _project(logger, diagnostics.task_map(model, inputs), tasks, first.by_task)
-    logger.finalize("success")
 
 
 def _binnable(values: pd.Series) -> np.ndarray:

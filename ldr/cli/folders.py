@@ -14,7 +14,8 @@ from ldr.locks import locked
 CONFIG, METRICS, EVENTS, MODEL = "config.yaml", "metrics.json", "tensorboard", FOLDER
 HOLDOUT, REPORT, SOURCES = "holdout.csv", "adapted.csv", "learned-from.json"
 BUILT_IN_DATA = {"teacher": "teacher.parquet", "digits": "digits.npz"}
-_OF_TRAINING = (CHECKPOINT, EVENTS, HOLDOUT, *BUILT_IN_DATA.values())
+CSV_LOGS, KEPT_CHECKPOINTS = "csv-logs", "kept-checkpoints"
+_OF_TRAINING = (CHECKPOINT, KEPT_CHECKPOINTS, EVENTS, CSV_LOGS, HOLDOUT, *BUILT_IN_DATA.values())
 # The model is the last to be set aside and the first to be put back, so no kill hides it.
 _RUN = (CONFIG, METRICS, *_OF_TRAINING, REPORT, SOURCES, MODEL)
 
@@ -27,6 +28,24 @@ def fresh_folder(command: str) -> Path:
 def output_path(out: str | None, command: str) -> Path:
     """The given `out`, or else a fresh folder."""
     return expand(out) if out else fresh_folder(command)
+
+
+@contextmanager
+def provisional(folder: Path) -> Iterator[None]:
+    """Make the folder that Hydra would, and take it away again if nothing is written there."""
+    if folder.exists() and not folder.is_dir():
+        raise LDRError(f"out={folder} is a file. Name a folder.")
+    new = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LDRError(f"Cannot write a run in {folder}: {error.strerror}.") from error
+        yield
+    finally:
+        for each in new:
+            with suppress(OSError):
+                each.rmdir()
 
 
 def holds_run(folder: Path) -> bool:

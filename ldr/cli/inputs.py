@@ -1,6 +1,8 @@
 """The run, the backbone and the table that a command starts from."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,22 +23,34 @@ def backbone(spec: Any, setting: str, seed: int = 0) -> Any:
     """Build the module that the user's own settings name. A run's files never reach this."""
     if not isinstance(spec, dict):
         return spec
-    from hydra.utils import instantiate
-
     if "_target_" not in spec:
         raise LDRError(f"Name the module's class with {setting}._target_=package.Class.")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return build(spec, setting, nn.Module, "an nn.Module")
+
+
+def build(spec: dict[str, Any], setting: str, kind: type, called: str | None = None) -> Any:
+    """The object of this `kind` that a `_target_` in the user's own settings names."""
+    from hydra.utils import instantiate
+
     if (here := str(Path.cwd())) not in sys.path:  # last, so that it shadows nothing
         sys.path.append(here)
+    with building(f"{setting}, {spec['_target_']}"):
+        built = instantiate(spec, _convert_="all")
+    if not isinstance(built, kind):
+        called = called or f"a {kind.__name__}"
+        raise LDRError(f"{setting} must be {called}; got {type(built).__name__}.")
+    return built
+
+
+@contextmanager
+def building(what: str) -> Iterator[None]:
+    """Whatever a constructor raises is a mistake in its arguments."""
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            module = instantiate(spec, _convert_="all")
+        yield
     except Exception as error:
-        cause = error.__cause__ or error
-        raise LDRError(f"Cannot build {setting}, {spec['_target_']}: {cause}") from error
-    if not isinstance(module, nn.Module):
-        raise LDRError(f"{setting} must be an nn.Module; got {type(module).__name__}.")
-    return module
+        raise LDRError(f"Cannot build {what}: {error.__cause__ or error}") from error
 
 
 def model(config: UsesRun) -> FittedModel:

@@ -16,13 +16,14 @@ from ldr.data.dataset import TaskDataset
 from ldr.errors import LDRError, listing
 from ldr.files import CHECKPOINT
 from ldr.fitted.model import FittedModel
-from ldr.training.checkpoint import read_record
+from ldr.training.checkpoint import STOPPED, read_record
 
 # These say where and how fast, and not what is computed. Data and `init` go by their contents.
 _FREE = (
     *("out", "init", "data.path", "trainer.accelerator", "trainer.devices", "trainer.threads"),
     *("trainer.cuda_graphs", "solver", "trainer.checkpoint_seconds"),
 )
+_FREE_GROUPS = ("logger.", "callbacks.")
 
 
 class Saved(NamedTuple):
@@ -35,6 +36,11 @@ class Saved(NamedTuple):
     def sized_for(self) -> str:
         """The kind of device whose default batches and steps the run keeps, wherever it goes on."""
         return self.record.get("sized_for", "cpu")
+
+    @property
+    def stopped(self) -> bool:
+        """Whether training was ended there for good, by a callback or by its time."""
+        return self.record.get(STOPPED, False)
 
     @property
     def likelihood(self) -> str:
@@ -115,7 +121,8 @@ def _changed_settings(before: dict[str, Any], now: dict[str, Any], config: Train
     )
     # An earlier release recorded none of the settings that were added since.
     old = {key: value for key, value in _defaults(config).items() if key in new} | old
-    changed = [key for key in old | new if key not in _FREE and old.get(key) != new.get(key)]
+    fixed = [key for key in old | new if key not in _FREE and not key.startswith(_FREE_GROUPS)]
+    changed = [key for key in fixed if old.get(key) != new.get(key)]
     return [
         f"{key.removesuffix('.name')} is {new.get(key)}, and was {old.get(key)}" for key in changed
     ]

@@ -77,6 +77,8 @@ class Soft(SoftSettings, Option):
 class Trainer(TrainerSettings):
     """Where training runs, and for how long."""
 
+    max_epochs: int | None = setting(None, "epochs, in place of max_steps", least=1)
+    max_time: str | None = verbatim(None, "end training after [[[DD:]HH:]MM:]SS, and save")
     devices: int | None = setting(
         None, "GPUs or processes a machine; by default the launcher's, or 1"
     )
@@ -99,6 +101,7 @@ class Train:
     ldr train data.path=FILE init=RUN              go on from an earlier run
     ldr train data.path=FILE model.backbone._target_=CLASS     your own network
     ldr train --multirun seed=0,1,2 model=tables,baxter
+    ldr train --multirun seed=0,1,2 hydra/launcher=joblib      with Hydra's plugins
     """
 
     out: str | None = verbatim(None, "the run folder; by default a new one under runs/")
@@ -114,6 +117,8 @@ class Train:
     hyperposterior: Point = REQUIRED
     sharing: Option = REQUIRED
     trainer: Trainer = field(default_factory=Trainer)
+    logger: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -293,5 +298,19 @@ GROUPS: dict[str, dict[str, tuple[type, str]]] = {
         "hard": (Option, "one LDR for all tasks"),
         "soft": (Soft, "each task's LDR lies near the shared one"),
         "none": (Option, "every task learns alone"),
+    },
+}
+
+# The groups whose choices have no schema and may be combined, as in logger=[tensorboard,csv].
+OBSERVERS: dict[str, dict[str, str]] = {
+    "logger": {
+        "tensorboard": "curves, figures and the hparams table",
+        "csv": "curves and final scores as text",
+        "none": "no curves",
+    },
+    "callbacks": {
+        "none": "train to the last step",
+        "early_stopping": "end when val/log_loss stops falling",
+        "best": "keep the checkpoint with the lowest val/log_loss",
     },
 }

@@ -53,15 +53,20 @@ def data(dataset: TaskDataset, source: str | None) -> None:
         item("" if number else "Features", line)
 
 
-def model(fitted: FittedModel, config: Train, seconds: float) -> None:
+def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> None:
     """Print what was trained, and how long that took."""
     network = fitted.network
     heads = f"{network.inference.posterior} heads of {network.head_size} weights"
     draws = f"{fitted.heads.draws} draws" if fitted.heads.draws > 1 else "one draw"
     item("Model", f"{network.encoder.describe()}, sharing {network.sharing.name}, {heads}, {draws}")
-    steps, device = config.trainer.max_steps, config.trainer.accelerator
+    device = config.trainer.accelerator
     device += f" x {size}" if (size := launcher.topology().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")
+
+
+def stopped(config: Train, cause: str) -> None:
+    """Print why training ended before its last step."""
+    item("", f"{cause} ended it early, of the {config.trainer.max_steps:,} steps planned")
 
 
 def holdout(curve: pd.DataFrame) -> None:

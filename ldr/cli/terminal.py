@@ -128,6 +128,24 @@ def warnings_shown() -> AbstractContextManager[None]:
     return _handled_by(_Warnings(logging.WARNING))
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def plugins_heard() -> Iterator[None]:
+    """Print what Hydra's plugins log, such as a sweeper's best settings."""
+    logger = logging.getLogger("hydra_plugins")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    try:
+        with _handled_by(_Notes(), logger.name):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 @contextmanager
 def silenced() -> Iterator[None]:
     """For the ranks that would only repeat what the first one says."""
@@ -136,8 +154,8 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
-def _handled_by(handler: logging.Handler) -> Iterator[None]:
-    logger = logging.getLogger("ldr")
+def _handled_by(handler: logging.Handler, name: str = "ldr") -> Iterator[None]:
+    logger = logging.getLogger(name)
     logger.addHandler(handler)
     try:
         yield

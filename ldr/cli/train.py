@@ -1,10 +1,12 @@
 """`ldr train`."""
 
 import json
+import re
 import shlex
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from lightning import Callback, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch import nn
 
 from ldr import launcher
-from ldr.cli import dashboard, folders, inputs, resuming, summary, terminal
+from ldr.cli import dashboard, folders, inputs, observers, resuming, summary, terminal, verbatim
 from ldr.cli.compose import to_yaml
 from ldr.cli.settings import TableData, Train
 from ldr.data.digits import digits
@@ -39,22 +42,31 @@ _IN_SAMPLE_ROWS, _IN_SAMPLE_INPUTS, _IN_SAMPLE_PAIRS = 1 << 17, 1 << 25, 1 << 20
 _VALIDATIONS = 10
 
 
-def run(config: Train) -> None:
-    """Train, save the model, score it, and print a summary."""
+def run(
+    config: Train, scored: bool = False, as_written: dict[str, Any] | None = None
+) -> float | None:
+    """Train, save, score and print a summary. Returns the log loss on any validation rows.
+
+    Args:
+        scored: Whether a sweeper minimises the result, so that there must be such rows.
+        as_written: The loggers and callbacks, unresolved, for the run's files. Resolved, they might
+            hold a password, or make a repeat of this run write in this run's folder.
+    """
     out = folders.output_path(config.out, "train")
     if "::" in str(out.resolve()):
         raise LDRError(
             f"Lightning would take the :: in {out.resolve()} for an address. Choose another out."
         )
+    train = partial(_train, config, out, scored, as_written or {})
     if launcher.topology().rank:
-        return _train(config, out)
+        return train()
     with folders.held(out):
         free = config.overwrite or config.resume
         folders.check_free(out, free, getattr(config.data, "path", None))
-        _train(config, out)
+        return train()
 
 
-def _train(config: Train, out: Path) -> None:
+def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, Any]) -> float | None:
     started, topology = time.perf_counter(), launcher.topology()
     config = _checked(config, topology)
     backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
@@ -62,29 +74,41 @@ def _train(config: Train, out: Path) -> None:
     custom = backbone if isinstance(backbone, nn.Module) else None
     init = load(folders.earlier_run(config.init, out), custom) if config.init else None
     data, built_in = _data(config, init)
+    if for_sweeper and "val" not in data.dataset.splits:
+        raise LDRError(
+            "This sweeper minimises the log loss on validation rows, and the data has none. "
+            + observers.ADD_VALIDATION
+        )
     if saved := resuming.saved(out) if config.resume else None:
         data.follow(saved.likelihood)
     summary.data(data.dataset, _SOURCES.get(config.data.name))
     sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
     config = _resolved(config, out, topology, module, data, sized_for)
-    record = resuming.record(config, data.dataset, init, sized_for)
+    recorded = replace(config, **as_written)
+    record = resuming.record(recorded, data.dataset, init, sized_for)
     if saved:
         resuming.check(out, saved.record, record, config, data.dataset)
     if config.resume:
         where = f"from step {done:,} of {config.trainer.max_steps:,}"
         terminal.item("Resuming", where if done else f"{where}, since {out} has no checkpoint")
-    if saved and resuming.is_finished(out, done, config.trainer.max_steps):
-        return terminal.item("Run", f"{out} has finished, and is left as it is")
+    end = done if saved and saved.stopped else config.trainer.max_steps
+    if saved and resuming.is_finished(out, done, end):
+        terminal.item("Run", f"{out} has finished, and is left as it is")
+        return _validation_loss(json.loads((out / folders.METRICS).read_bytes()))
     kernels.USED.clear()
-    fit = partial(_fit, config, module, data, record, done)
+    timer = Timer(_duration(config.trainer.max_time), verbose=False)
+    callbacks = observers.callbacks(config, out, "val" in data.dataset.held_out)
+    callbacks += [timer] if config.trainer.max_time else []
+    fit = partial(_fit, config, module, data, record, done, end)
     if topology.rank:  # the first rank writes, scores and speaks for all
-        return fit(False, [])
+        fit([], callbacks)
+        return None
 
-    training = folders.training(out, config.overwrite, to_yaml(config), config.resume)
+    training = folders.training(out, config.overwrite, to_yaml(recorded), config.resume)
     with training, terminal.progress_bars() as bar:
-        logger = dashboard.begin(out / folders.EVENTS, done)
+        loggers = observers.loggers(config, out, done)
         module.progress = bar("Solving heads")
-        fit(logger, [_Progress(bar("Training"))])
+        steps = fit(loggers, [_Progress(bar("Training")), *callbacks])
         if (out / folders.MODEL).exists():  # the run stopped later, and it may have been adapted
             terminal.item("Kept", f"the model that is in {out}; the scores are of the trained one")
         else:
@@ -102,21 +126,49 @@ def _train(config: Train, out: Path) -> None:
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         trained = next(iter(data.dataset.splits.values())).table
-        dashboard.finish(logger, config, module.fitted, trained, scored, curve)
+        dashboard.finish(loggers, recorded, steps, module.fitted, trained, scored, curve)
         # Last, since it marks the run as finished.
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
 
-    summary.model(module.fitted, config, time.perf_counter() - started)
+    summary.model(module.fitted, config, steps, time.perf_counter() - started)
+    if steps != config.trainer.max_steps:
+        timed_out = config.trainer.max_time and (timer.time_remaining() or 0) <= 0
+        summary.stopped(config, "trainer.max_time" if timed_out else "a callback")
     terminal.solver(kernels.USED)
     for overall in (first, *others):
         terminal.scores(overall)
     if curve is not None:
         summary.holdout(curve)
-    predict = ["ldr", "predict", f"run={out}", f"data.path={table}", f"out={out}/predictions.csv"]
+    again = verbatim.escaped(str(out))
+    predict = ["ldr", "predict", f"run={again}", f"data.path={table}"]
+    predict += [
+        f"out={again}/predictions.csv",
+        *terminal.overrides("backbone", config.model.backbone),
+    ]
     terminal.item("Run", str(out))
-    terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
-    terminal.item(
-        "Next", shlex.join(predict + terminal.overrides("backbone", config.model.backbone))
+    if any(isinstance(logger, TensorBoardLogger) for logger in loggers):
+        terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
+    terminal.item("Next", shlex.join(predict))
+    return _validation_loss(metrics)
+
+
+def _validation_loss(metrics: dict[str, Any]) -> float | None:
+    """The validation scores come first only if there are no test scores."""
+    scores = metrics if metrics.get("split") == "val" else metrics.get("val", {})
+    return scores.get("log_loss")
+
+
+def _duration(text: str | None) -> timedelta | None:
+    """Of `trainer.max_time`, whose longest form is Lightning's."""
+    if not text:
+        return None
+    if re.fullmatch(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?", text):
+        parts = map(float, reversed(text.split(":")))
+        units = zip(("seconds", "minutes", "hours", "days"), parts, strict=False)
+        if duration := timedelta(**dict(units)):
+            return duration
+    raise LDRError(
+        f"trainer.max_time must be a time above zero, as [[[DD:]HH:]MM:]SS; got {text!r}."
     )
 
 
@@ -124,6 +176,7 @@ def _checked(config: Train, topology: launcher.Topology) -> Train:
     """With the devices filled in."""
     trainer = config.trainer
     check(trainer, "trainer.")
+    _duration(trainer.max_time)
     check_choice("trainer.precision", trainer.precision, hardware.PRECISIONS)
     if trainer.devices not in (None, topology.devices):
         raise LDRError(
@@ -144,9 +197,7 @@ def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
         option = getattr(config, group)
         arguments |= {group: option.name, **_settings(option)}
     arguments |= {"solver": config.solver, "cuda_graphs": config.trainer.cuda_graphs}
-    module = LDRModule(seed=config.seed, **arguments)
-    module.checkpoints_hold_model = False  # it is saved beside them
-    return module
+    return LDRModule(seed=config.seed, **arguments)
 
 
 def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]:
@@ -188,7 +239,12 @@ def _resolved(
     """The config with everything that was left to the data filled in."""
     network, given = module.architecture_for(data), config.trainer
     data.size_batches(sized_for, network, topology.size)
-    steps = given.max_steps or defaults.steps(data.stream, network, topology.size, sized_for)
+    steps = given.max_steps
+    if given.max_epochs:  # as the Trainer would count them, which then needs only the steps
+        data.stream.context = data.stream.context._replace(size=topology.size)
+        epochs = given.max_epochs * len(data.stream)
+        steps = min(epochs, steps or epochs)
+    steps = steps or defaults.steps(data.stream, network, topology.size, sized_for)
     threads = given.threads or defaults.threads(data.batch_rows, network)
     chains = config.hyperposterior.chains or defaults.chains(data.dataset)
     return replace(
@@ -217,12 +273,13 @@ def _fit(
     data: TaskDataModule,
     record: dict[str, Any],
     done: int,
-    logger: TensorBoardLogger | bool,
+    end: int | None,
+    loggers: list[Logger],
     callbacks: list[Callback],
-) -> None:
+) -> int:
     assert config.out is not None and config.trainer.max_steps is not None
     steps, checkpoint = config.trainer.max_steps, Path(config.out, CHECKPOINT)
-    runner.fit(
+    return runner.fit(
         module,
         data,
         config.trainer.threads,
@@ -230,8 +287,9 @@ def _fit(
         checkpoint if done else None,
         accelerator=config.trainer.accelerator,
         precision=config.trainer.precision,
-        max_steps=steps,
-        logger=logger,
+        max_steps=end,
+        logger=loggers or False,
+        enable_autolog_hparams=False,  # TensorBoard keeps the first table, which would lack scores
         log_every_n_steps=min(steps, 50),
         callbacks=[
             *callbacks,

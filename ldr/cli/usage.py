@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
-from ldr.cli.settings import COMMANDS, GROUPS, REQUIRED
+from ldr.cli.settings import COMMANDS, GROUPS, OBSERVERS, REQUIRED
 
 _COLUMN = 36
 
@@ -19,6 +19,20 @@ def keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
             yield prefix + entry.name, entry
 
 
+def known_keys(command: str) -> dict[str, Field[Any]]:
+    """Every key that the command has under some choice of its groups."""
+    known = dict(keys(COMMANDS[command]))
+    for group, options in GROUPS.items() if command == "train" else ():
+        for schema, _ in options.values():
+            known |= dict(keys(schema, f"{group}."))
+    return known
+
+
+def groups(command: str) -> tuple[str, ...]:
+    """The command's packaged config groups."""
+    return (*GROUPS, *OBSERVERS, "experiment") if command == "train" else ()
+
+
 def describe(command: str) -> tuple[str, str]:
     """What goes above the flags, and what goes below."""
     schema = COMMANDS[command]
@@ -28,11 +42,17 @@ def describe(command: str) -> tuple[str, str]:
         common = {k: f for k, f in each[0].items() if all(other.get(k) is f for other in each)}
         lines.append("")
         for number, (name, (_, about)) in enumerate(options.items()):
-            lines.append(_line(f"  {group}={name}", about + ("" if number else " (default)")))
+            lines.append(_choice_line(group, name, about, number))
             own = ((k, f) for k, f in each[number].items() if k not in common)
             lines += _key_lines(own, "    ")
         lines += _key_lines(iter(common.items()), "  ")
+    for group, abouts in OBSERVERS.items() if command == "train" else ():
+        lines += ["", *(_choice_line(group, x, abouts[x], n) for n, x in enumerate(abouts))]
     return inspect.cleandoc(schema.__doc__ or "").replace("\nldr", "\n  ldr"), "\n".join(lines)
+
+
+def _choice_line(group: str, name: str, about: str, number: int) -> str:
+    return _line(f"  {group}={name}", about + ("" if number else " (default)"))
 
 
 def _key_lines(entries: Iterator[tuple[str, Field[Any]]], indent: str) -> list[str]:

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.constants import default_pg_timeout
 
 from ldr.errors import LDRError
 from ldr.launcher import RENDEZVOUS, Topology
@@ -43,9 +44,9 @@ class _Strategy(DDPStrategy):
     def setup_distributed(self) -> None:
         if (address := os.environ.get(RENDEZVOUS)) and not torch.distributed.is_initialized():
             torch.distributed.init_process_group(
-                self._get_process_group_backend(),
+                torch.distributed.get_default_backend_for_device(self.root_device),
                 address,
-                timeout=self._timeout,
+                timeout=default_pg_timeout,  # Lightning's, where NCCL's own is shorter
                 world_size=self.world_size,
                 rank=self.global_rank,
                 device_id=self.root_device if self.root_device.type == "cuda" else None,

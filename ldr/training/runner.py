@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ldr.launcher import Topology
@@ -23,6 +24,7 @@ _NOT_THE_USERS = (
     "GPU available but not used",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"Found \d+ module\(s\) in eval mode",  # which is how part of a backbone is frozen
+    "Checkpoint directory .* exists and is not empty",  # as it is when a run is resumed
 )
 
 
@@ -33,17 +35,18 @@ def fit(
     topology: Topology | None = None,
     checkpoint: Path | None = None,
     **settings: Any,
-) -> None:
-    """`settings` go to the Trainer. It goes on from the `checkpoint`, if there is one."""
+) -> int:
+    """Returns the step reached. `settings` go to the Trainer, which resumes any `checkpoint`."""
+    callbacks = settings.get("callbacks", ())
     with _quiet(threads), memory_advice("in training", hardware.SMALLER_STEP):
         trainer = Trainer(
             # Under SLURM, Lightning resumes any hpc_ckpt_*.ckpt that it finds in this folder.
             default_root_dir=os.devnull,
             num_sanity_val_steps=0,
             limit_val_batches=None if len(data.val_dataloader()) else 0,
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
             enable_model_summary=False,
-            enable_progress_bar=False,
+            enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
             **cluster.trainer_settings(topology or Topology(), settings["accelerator"]),
             **settings,
         )
@@ -55,6 +58,7 @@ def fit(
             raise SystemExit(143) from None
         except SystemExit as error:  # Lightning's answer to Ctrl-C
             raise KeyboardInterrupt from error
+        return trainer.global_step
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 import inspect
+import os
 import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import yaml
 
 import ldr
 from ldr.cli import main
 from ldr.cli.compose import jobs
-from ldr.cli.settings import GROUPS
+from ldr.cli.settings import GROUPS, OBSERVERS
 from ldr.data.teacher import Teacher
 from tests.support import ROOT
 
@@ -26,6 +28,8 @@ def test_every_config_file_composes_under_its_schema(group, option):
     composed = config(f"{group}={option}", *["data.path=x"] * (option == "table"))
     if group == "experiment":
         assert composed != config()
+    elif group in OBSERVERS:
+        assert option in OBSERVERS[group] and {*getattr(composed, group)} == {option} - {"none"}
     else:
         node = getattr(composed, group)
         assert (type(node), node.name) == (GROUPS[group][option][0], option)
@@ -59,6 +63,22 @@ def test_the_command_and_the_library_have_the_same_defaults():
         ("model=null", "model must be one of"),
         ("-m seed=range(0,0)", "sweep is empty"),
         ("rows.csv", "KEY=VALUE"),
+        ("logger=wandb", "logger must be one of csv, none, tensorboard"),
+        ("hydra/launcher=joblib", "Add --multirun"),
+        ("hydra.sweep.dir=x", "Add --multirun"),
+        ("-m hydra.run.dir=x", "A sweep takes hydra.sweep.dir"),
+        ("-m hydra/launcher=absent", "Install a plugin"),
+        ("-m model.megabytes=interval(1,2)", "does not support sweep type"),
+        ("hydra.run.folder=x", "no setting hydra.run.folder"),
+        ("hydra.job.chdir=true", "relative paths"),
+        ("out=a hydra.run.dir=b", "Give one of them"),
+        ("out=runs/${sead}", "'sead' not found"),
+        ("out=runs/${seed", "out: no viable alternative"),
+        ("-m init=a/${hydra:job.num}", "Sweep it"),
+        ("--resolve", "--cfg only"),
+        ("trainer.max_time=soon", "trainer.max_time must be a time"),
+        ("trainer.max_time=0", "trainer.max_time must be a time"),
+        ("trainer.max_epochs=0", "trainer.max_epochs must be at least 1"),
         ("--config absent", "Cannot read the settings in absent.yaml"),
     ],
 )
@@ -96,6 +116,109 @@ def test_a_multirun_sweeps_ranges_and_paths():
     found = jobs("train", ["seed=range(2)", "data.path=a.csv,b c.csv"], True, None, None)
     pairs = [(job.config.seed, job.config.data.path) for job in found]
     assert pairs == [(0, "a.csv"), (0, "b c.csv"), (1, "a.csv"), (1, "b c.csv")]
+
+
+def test_a_sweep_takes_globs_lists_and_the_params_of_a_file():
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/mini.yaml").write_text("defaults: [tables]\nhidden: 2")
+    Path("mine/grid.yaml").write_text("hydra: {mode: MULTIRUN, sweeper: {params: {seed: '3,4'}}}")
+    words = ["model=glob(m*)", "data.path=x", "data.features=[a b,1.10],[c]", "out=s"]
+    found = [job.config for job in jobs("train", words, False, "mine", "grid")]
+    assert [(x.seed, x.model.hidden, x.data.features) for x in found] == [
+        (seed, hidden, features)
+        for seed in (3, 4)
+        for hidden in (2, None)
+        for features in (["a b", "1.10"], ["c"])
+    ]
+    assert [x.out for x in found] == [f"s/{number}" for number in range(8)]
+
+
+ODD = ["price (usd)", "dt=2024/x.parquet", "1.10", "007", "größe", "~/x.csv", "null", "${seed}"]
+ODD += ["it's", "C:\\new\\", "a\\${b", "range(3)", "-", "1e3", "True"]
+
+
+@pytest.mark.parametrize("multirun", [False, True])
+def test_names_cross_hydra_as_typed(multirun):
+    for name in [*ODD, '"a,b"' if multirun else "a,b"]:
+        words = [f"data.path={name}", f"data.label={name}", f"data.ignore=[{name}]"]
+        (job,) = jobs("train", words, multirun, None, None)
+        data, name = job.config.data, name.strip('"')
+        assert (data.path, data.label, ",".join(data.ignore)) == (name, name, name)
+
+
+def test_a_folder_that_is_named_like_a_setting_is_no_group():
+    Path("run").mkdir()
+    (job,) = jobs("predict", ["run=run", "data.path=x"], False, ".", None)
+    assert job.config.run == "run"
+
+
+def test_interpolations_reach_across_files(monkeypatch):
+    monkeypatch.setenv("TABLES", "/srv")
+    Path("mine").mkdir()
+    Path("mine/base.yaml").write_text("model: {hidden: '${seed}'}")
+    Path("mine/ours.yaml").write_text(
+        "defaults: [base, {override /posterior: map}]\n"
+        "data: {path: '${oc.env:TABLES}/a.csv'}\n"
+        "hydra: {run: {dir: 'runs/${posterior.name}-${model.hidden}'}}"
+    )
+    composed = config("seed=7", name="mine/ours.yaml")
+    assert (composed.data.path, composed.model.hidden) == ("/srv/a.csv", 7)
+    assert composed.out == "runs/map-7"
+    assert config("out=${hydra:job.name}/${data.name}", name="mine/ours").out == "train/table"
+
+
+def test_cfg_prints_interpolations_as_written_or_resolved(capsys):
+    def printed(*words):
+        assert main(["train", "seed=3", "out=s${seed}", *words]) == 0
+        return list(yaml.safe_load_all(capsys.readouterr().out))
+
+    assert printed("--cfg")[0]["out"] == "s${seed}"
+    assert printed("--cfg", "job", "--resolve")[0]["out"] == "s3"
+    assert printed("--cfg", "hydra", "--resolve")[0]["hydra"]["run"] == {"dir": "s3"}
+    assert {"model", "hydra"} <= printed("--cfg", "all")[0].keys()
+    assert [job["out"] for job in printed("seed=1,2", "-m", "--cfg")] == ["s1/0", "s2/1"]
+    assert not any(Path().iterdir())
+
+
+def test_a_files_loggers_replace_the_default_and_yield_to_the_command_line():
+    for text, expected in [("csv", {"csv"}), ("[csv, tensorboard]", {"csv", "tensorboard"})]:
+        Path("mine.yaml").write_text(f"logger: {text}")
+        assert {*config(name="mine").logger} == expected
+    Path("mine.yaml").write_text("logger: {ours: {_target_: a.B}, csv: {prefix: x}}")
+    assert {*config(name="mine").logger} == {"ours", "csv"}
+    assert config("logger=csv", name="mine").logger == {"csv": {"prefix": "x"}}
+
+
+def test_a_typed_length_of_training_replaces_that_of_a_file():
+    trainer = config("experiment=digits", "trainer.max_epochs=9").trainer
+    assert (trainer.max_steps, trainer.max_epochs) == (None, 9)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("ldr p", {"plan", "predict"}),
+        ("ldr train model=b", {"model=baxter"}),
+        ("ldr train --config-dir . logger=", {"logger=csv", "logger=none", "logger=tensorboard"}),
+        ("ldr train data.path='a b.csv' data.dec", {"data.decimal="}),
+        ("ldr train -m seed=1,2 hydra/launcher=j", {"hydra/launcher=joblib"}),
+        ("ldr adapt mo", {"mode="}),
+        ("ldr train sch", set()),
+        ("ldr train nonsense=1 se", set()),
+    ],
+)
+def test_tab_completion(line, expected, monkeypatch, capsys):
+    monkeypatch.setenv("COMP_LINE", line)
+    assert main(["-sc", "query=bash"]) == 0
+    assert set(capsys.readouterr().out.split()) == expected
+
+
+def test_bash_completes_a_command_line():
+    script = """eval "$(ldr -sc install=bash)"; complete -p ldr
+        COMP_LINE="ldr train posterior=l" COMP_CWORD=2; hydra_bash_completion; echo $COMPREPLY"""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
+    assert printed.split()[-2:] == [b"ldr", b"posterior=laplace"]
 
 
 @pytest.mark.parametrize(

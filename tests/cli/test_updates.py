@@ -199,7 +199,7 @@ def test_adapting_to_many_tasks_under_a_memory_cap_names_the_remedy():
     "command", ["train", "predict", "evaluate", "plan", "adapt", "bounds", "curves"]
 )
 def test_every_command_explains_a_lack_of_memory(command, allocate, monkeypatch, capsys):
-    monkeypatch.setattr(f"ldr.cli.{command}.run", lambda _: allocate(2**55))
+    monkeypatch.setattr(f"ldr.cli.{command}.run", lambda _, **__: allocate(2**55))
     words = ["run=run", "data.path=rows.csv"] * (command not in ("train", "bounds", "curves"))
     assert main([command, *words]) == 2
     assert "ran out of memory" in (said := capsys.readouterr().err) and "more memory" in said

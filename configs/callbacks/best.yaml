@@ -1,0 +1,3 @@
+# The arguments of Lightning's ModelCheckpoint, which writes kept-checkpoints/best.ckpt.
+best:
+  monitor: val/log_loss

@@ -1,0 +1,2 @@
+# Training runs to its last step.
+{}

@@ -1,0 +1,2 @@
+# Curves and final scores, in the run's csv-logs/.
+csv: {}

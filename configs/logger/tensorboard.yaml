@@ -1,0 +1,2 @@
+# Curves, figures and the hparams table, in the run's tensorboard/.
+tensorboard: {}
