@@ -57,6 +57,12 @@ def launch(work: Callable[[], T], devices: int) -> T:
     torchrun and Lightning's launchers would listen on every interface, and keep only tracebacks.
     """
     context = multiprocessing.get_context("spawn")
+    # A child takes up its parent's default method, and would not know that of a joblib worker.
+    if multiprocessing.get_start_method(True) not in (
+        None,
+        *multiprocessing.get_all_start_methods(),
+    ):
+        multiprocessing.set_start_method("spawn", force=True)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(devices)]
         children = [

@@ -24,6 +24,8 @@ Learn what many small related data sets share, and predict for each with calibra
 
 `ldr COMMAND --help` lists a command's settings."""
 
+_COMPLETION = ("-sc", "--shell-completion")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives status 2 and a message, with no traceback."""
@@ -32,10 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     program = f"ldr {command}".strip()
     try:
         with signals.handled(signals.interrupt):
-            if command:
+            if command and not {*_COMPLETION} & {*words}:
                 _run(command, _command_parser(command).parse_intermixed_args(words[1:]))
             else:
-                _answer(words)
+                _answer(words[1:] if command else words)
     except (LDRError, OSError) as error:
         print(printable(f"{program}: {error}"), file=sys.stderr)
         return 2
@@ -52,7 +54,7 @@ def _answer(words: list[str]) -> None:
     wanted = parser.add_mutually_exclusive_group(required=True)
     wanted.add_argument("command", nargs="?", choices=COMMANDS)
     about = 'for tab completion: eval "$(ldr -sc install=bash)"'
-    wanted.add_argument("-sc", "--shell-completion", metavar="install=SHELL", help=about)
+    wanted.add_argument(*_COMPLETION, metavar="install=SHELL", help=about)
     request = parser.parse_args(words or ["--help"]).shell_completion
     from ldr.cli import completion
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import run_job
 from hydra.types import HydraContext
@@ -76,7 +76,8 @@ def _sweep(composer: Composer, config: DictConfig, context: HydraContext, key: s
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=partial(_swept_job, command, scored), config=config
         )
-        sweeper.sweep(compose.unresolved(config, "hydra.overrides.task"))
+        typed = composer.parse(compose.unresolved(config, "hydra.overrides.task"))
+        sweeper.sweep([_without_glob(override) for override in typed])
         context.callbacks.on_multirun_end(config=config, config_name=PRIMARY)
 
 
@@ -93,6 +94,13 @@ def _first_job(overrides: list[Override]) -> list[str]:
         else:
             raise LDRError(f"The sweep is empty, because {override.input_line} has no values.")
     return list(words.values())
+
+
+def _without_glob(override: Override) -> str:
+    """Optuna's sweeper cannot look a group's choices up."""
+    if not isinstance(override.value(), Glob):
+        return str(override.input_line)
+    return f"{override.get_key_element()}={','.join(override.sweep_string_iterator())}"
 
 
 def _optimises(command: str, sweeper: DictConfig) -> bool:

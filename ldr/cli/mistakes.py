@@ -50,7 +50,7 @@ def _explain(error: BaseException, command: str) -> str:
         cause = cause.__cause__ or cause.__context__
     first = str(cause or error).strip().partition("\n")[0]
     if cause is None:
-        return first
+        return first.replace("In '_user': ", "In the file of settings: ")
     if isinstance(cause, KeyError | AttributeError):
         return unknown(str(cause.full_key), command)
-    return f"{cause.full_key}: {first}"
+    return f"{cause.full_key}: {first}".removeprefix(": ")

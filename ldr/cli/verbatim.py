@@ -24,7 +24,7 @@ def keys(command: str) -> set[str]:
 
 def for_hydra(command: str, words: list[str], sweeping: bool) -> list[str]:
     """The command line's settings as overrides that Hydra can parse."""
-    if bare := [word for word in words if "=" not in word]:
+    if bare := [word for word in words if "=" not in word or word.startswith("~")]:
         raise LDRError(
             f"Settings have the form KEY=VALUE, as in data.path=FILE; got {listing(bare)}."
         )

@@ -63,6 +63,7 @@ def test_the_command_and_the_library_have_the_same_defaults():
         ("model=null", "model must be one of"),
         ("-m seed=range(0,0)", "sweep is empty"),
         ("rows.csv", "KEY=VALUE"),
+        ("~seed=0", "KEY=VALUE"),
         ("logger=wandb", "logger must be one of csv, none, tensorboard"),
         ("hydra/launcher=joblib", "Add --multirun"),
         ("hydra.sweep.dir=x", "Add --multirun"),

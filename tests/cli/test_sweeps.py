@@ -118,7 +118,10 @@ def test_a_hydra_block_takes_effect_and_train_returns_the_validation_loss():
 
 def test_optuna_minimises_the_validation_loss_and_a_seeded_search_resumes(capsys):
     for words in ([], ["resume=true"]):
-        assert main([*TRAIN, *OPTUNA, "data.features=[x1,x2],[x2]", *words]) == 0
+        assert (
+            main([*TRAIN, *OPTUNA, "data.features=[x1,x2],[x2]", "posterior=glob(*a*p*)", *words])
+            == 0
+        )
         losses = {run: json.loads(Path(run, "metrics.json").read_text())["val"] for run in runs()}
         best = min(losses, key=lambda run: losses[run]["log_loss"])
         found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
