@@ -132,7 +132,8 @@ def _defaults(settings: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for entry in fields(settings):
         key, value = prefix + entry.name, getattr(settings, entry.name)
-        flat |= _defaults(value, f"{key}.") if is_dataclass(value) else {key: entry.default}
+        default = list(entry.default) if isinstance(entry.default, tuple) else entry.default
+        flat |= _defaults(value, f"{key}.") if is_dataclass(value) else {key: default}
     return flat
 
 
