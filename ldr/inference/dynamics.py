@@ -64,18 +64,20 @@ class Schedule:
         return math.ceil(_BURN_IN * self.steps)
 
     def keeps(self, step: int) -> bool:
-        """Whether the position after `step` steps is a draw. They are evenly spaced to the end.
-
-        Those of the burn-in serve only a run that is stopped early, since later ones displace them
-        all. Their spacing doubles, so that the last `draws` lie in the second half of the steps.
-        """
-        done, span = step - self.burn_in, self.steps - self.burn_in
-        if not self.sampled:
+        """Whether the position after `step` steps is a draw. They are evenly spaced to the end."""
+        if not self.sampled or step <= self.burn_in:
             return False
-        if done <= 0:
-            spacing = 1 << max((step // (2 * self.draws)).bit_length() - 1, 0)
-            return span >= self.draws and step % spacing == 0
+        done, span = step - self.burn_in, self.steps - self.burn_in
         return done * self.draws // span > (done - 1) * self.draws // span
+
+    def keeps_for_now(self, step: int) -> bool:
+        """Whether it stands in for a draw, in case the run is stopped before they are all there.
+
+        Their spacing doubles, so that the last `draws` of them lie in the later half of the steps.
+        """
+        displaced = self.steps - self.burn_in >= self.draws  # in a run that goes to its end
+        spacing = 1 << max((step // (2 * self.draws)).bit_length() - 1, 0)
+        return self.sampled and displaced and step <= self.burn_in and step % spacing == 0
 
 
 def initial_state(position: Float[Tensor, "c p"]) -> State:

@@ -50,7 +50,7 @@ class Trajectory:
     ) -> None:
         """Take a step up this log posterior, and keep a draw if one is due."""
         self.state = moved(prior, schedule, self.state, value, gradient, self._generator, graphs)
-        if schedule.keeps(step := self.state.step):
+        if schedule.keeps(step := self.state.step) or schedule.keeps_for_now(step):
             # In the first steps of the burn-in, only the later half are worth having.
             most = schedule.draws if step > schedule.burn_in else min(schedule.draws, -(-step // 2))
             self.draws = [*self.draws, self.state.last_finite][-most:]
