@@ -116,6 +116,7 @@ class ModuleSettings(ModelSettings):
         check(self)
         self.seed = _seed(self.seed)
         check_seed(self.seed)
+        self.encoder = self.encoder and os.fspath(self.encoder)  # a checkpoint holds no Path
         if self.deviation is not None and self.sharing != "soft":
             raise LDRError("deviation applies to sharing=soft only.")
         if self.hyperprior == "flat" and self.hyperposterior == "sampled":
@@ -201,6 +202,11 @@ class DataSettings(BatchSettings, ColumnSettings):
     def __post_init__(self) -> None:
         check(self)
         self.seed = _seed(self.seed)
+        if isinstance(self.text, str):
+            self.text = [self.text]
+        self.text = [] if self.text is None else list(self.text)
+        if self.encoder and not self.text and self.init is None:
+            raise LDRError("model.encoder embeds the columns in data.text, which lists none.")
         self.positive = None if self.positive is None else str(self.positive)
         if isinstance(self.levels, str):
             raise LDRError(f"levels must be a list, from lowest to highest; got {self.levels!r}.")

@@ -13,6 +13,8 @@ from torch import Tensor
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.pretrained import Pretrained
+from ldr.data.encoding.text import Text
 from ldr.data.examples import Examples
 from ldr.data.io.arrow import is_frame
 from ldr.data.io.reader import Source, read_table
@@ -29,9 +31,9 @@ from ldr.ragged.tasks import Indices, Tasks
 
 log = logging.getLogger(__name__)
 
-Feature = Numeric | Category | Rank | ArrayInput
+Feature = Numeric | Category | Rank | ArrayInput | Text
 
-_KINDS = {"numeric": Numeric, "category": Category, "rank": Rank, "array": ArrayInput}
+_KINDS = {"numeric": Numeric, "category": Category, "rank": Rank, "array": ArrayInput, "text": Text}
 _MOST_WARNINGS = 5
 
 
@@ -65,6 +67,16 @@ class Schema:
         """The inputs' encoding, if they are one array."""
         only = self.features[0] if len(self.features) == 1 else None
         return only if isinstance(only, ArrayInput) else None
+
+    @property
+    def encoder(self) -> Pretrained | None:
+        """What embeds the columns of text, if there are any."""
+        return next((f.encoder for f in self.features if isinstance(f, Text)), None)
+
+    def with_encoder(self, encoder: Pretrained) -> "Schema":
+        """The same encoding, with its encoder's files found in another place."""
+        moved = [replace(f, encoder=encoder) if isinstance(f, Text) else f for f in self.features]
+        return replace(self, features=moved)
 
     def read(
         self, source: Source, decimal: str | None = None, skip_rows: int | None = None
@@ -162,6 +174,8 @@ class Schema:
         """The inverse of `to_json`."""
 
         def feature(kind: str, **fields: Any) -> Feature:
+            if "encoder" in fields:
+                fields["encoder"] = Pretrained(**fields["encoder"])
             return _KINDS[kind](**fields)
 
         features = [feature(**entry) for entry in saved["features"]]

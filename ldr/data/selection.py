@@ -5,28 +5,33 @@ import logging
 from ldr.data import limits
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category
-from ldr.data.encoding.columns import fit_column
+from ldr.data.encoding.columns import FREE_TEXT, fit_column
 from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.pretrained import Pretrained
+from ldr.data.encoding.text import Text
 from ldr.data.layouts import Layout
 from ldr.data.schema import Feature
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
 from ldr.nn.image_shape import is_image
-from ldr.settings import ColumnSettings
+from ldr.settings import ColumnSettings, DataSettings, NetworkSettings
 
 log = logging.getLogger(__name__)
 
 
 def fit_features(
-    table: Table, layout: Layout, settings: ColumnSettings
+    table: Table, layout: Layout, settings: DataSettings
 ) -> tuple[list[Feature], dict[str, str]]:
-    """The feature columns' encodings; and, by name, why any columns were left out."""
+    """The feature columns' encodings; and, by name, why any columns were left out.
+
+    Until the settings have an encoder, the columns of text are in neither.
+    """
     names = _chosen(table, layout, settings)
     _check_array_settings(table, names, settings)
-    codes = _categorical(table, set(names) - set(table.arrays), settings)
+    codes, texts = _typed(table, set(names) - set(table.arrays), settings)
     kept: list[Feature] = []
     left_out: dict[str, str] = {}
-    for name in names:
+    for name in (name for name in names if name not in texts):
         if name in table.arrays:
             kept.append(ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size))
         elif isinstance(found := fit_column(table, name, name in codes), str):
@@ -34,14 +39,27 @@ def fit_features(
         else:
             kept += found
     _check_levels(table, [feature for feature in kept if isinstance(feature, Category)])
+    if settings.encoder:
+        encoder = Pretrained.find(settings.encoder)
+        for name in texts:
+            if isinstance(text := Text.fit(table, name, encoder), str):
+                left_out[name] = text
+            else:
+                kept.append(text)
     for reason in dict.fromkeys(left_out.values()):
         columns = [name for name, why in left_out.items() if why == reason]
-        log.warning(f"{table.source}: left out as {reason}: {listing(columns)}.")
+        remedy = " To learn from free text, list it in data.text." * (reason == FREE_TEXT)
+        log.warning(f"{table.source}: left out as {reason}: {listing(columns)}.{remedy}")
     return sorted(kept, key=_place), left_out
 
 
 def _place(feature: Feature) -> tuple[int, bool]:
-    """Heads see a prefix of the inputs, so wide categories and arrays go last."""
+    """Heads see a prefix of the inputs, so wide categories and arrays go last.
+
+    A text fills what room the heads have left, so only features that could never fit follow it.
+    """
+    if isinstance(feature, Text):
+        return NetworkSettings.direct_inputs + 1, False
     width = 0 if isinstance(feature, Numeric) else feature.width
     return width, isinstance(feature, Category) and feature.coded
 
@@ -67,19 +85,29 @@ def _chosen(table: Table, layout: Layout, settings: ColumnSettings) -> list[str]
     return chosen
 
 
-def _categorical(table: Table, columns: set[str], settings: ColumnSettings) -> set[str]:
-    """Each name or pattern must take effect on one of these feature columns."""
-    given, found = settings.categorical, set[str]()
-    for pattern in [given] if isinstance(given, str) else given:
-        if not (
-            matches := columns.intersection(table.matching([pattern], "Check data.categorical."))
-        ):
-            raise LDRError(
-                f"data.categorical lists {listing([pattern])}, which is not a feature column. "
-                "For labels that are classes, use likelihood=categorical."
-            )
-        found |= matches
-    return found
+def _typed(
+    table: Table, columns: set[str], settings: ColumnSettings
+) -> tuple[list[str], list[str]]:
+    """Those of these feature columns that are said to be categorical, and to be text."""
+
+    def listed(setting: str, remedy: str) -> list[str]:
+        """Each name or pattern must take effect."""
+        given, found = getattr(settings, setting), list[str]()
+        for pattern in [given] if isinstance(given, str) else given:
+            matches = table.matching([pattern], f"Check data.{setting}.")
+            if columns.isdisjoint(matches):
+                raise LDRError(
+                    f"data.{setting} lists {listing([pattern])}, which is not a feature column. "
+                    + remedy
+                )
+            found += [name for name in matches if name in columns and name not in found]
+        return found
+
+    codes = listed("categorical", "For labels that are classes, use likelihood=categorical.")
+    texts = listed("text", "It is an array, has another role, or is left out by a setting.")
+    if both := [name for name in texts if name in codes]:
+        raise LDRError(f"data.text and data.categorical both list {listing(both)}. Choose one.")
+    return codes, texts
 
 
 def _check_array_settings(table: Table, names: list[str], settings: ColumnSettings) -> None:

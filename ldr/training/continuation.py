@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.pretrained import Pretrained
+from ldr.data.encoding.text import Text
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema
 from ldr.data.table import Table, column_key
@@ -40,7 +42,12 @@ def schema(earlier: ModelState, table: Table, settings: DataSettings) -> Schema:
     layout = earlier.schema.layout.renamed(table, **given)
     _check_encoding(earlier.schema, table, settings)
     earlier.schema.warn_of_lost_weights(layout, table)
-    return earlier.schema.with_layout(layout.with_tasks(layout.named_tasks(table)))
+    kept = earlier.schema.with_layout(layout.with_tasks(layout.named_tasks(table)))
+    if not settings.encoder:
+        return kept
+    if not kept.encoder or kept.encoder != (encoder := Pretrained.find(settings.encoder)):
+        raise _differs("model.encoder")
+    return kept.with_encoder(encoder)
 
 
 def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> None:
@@ -56,6 +63,7 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
     levels = getattr(schema.likelihood, "levels", ())
     used = {column_key(feature.name) for feature in schema.features}
     numeric = {column_key(f.name) for f in schema.features if isinstance(f, Numeric)}
+    texts = {column_key(f.name) for f in schema.features if isinstance(f, Text)}
     positive = [getattr(schema.likelihood, "positive", "")]
     wanted = spelt([settings.positive]) if settings.positive else positive
     arrays = [feature for feature in schema.features if isinstance(feature, ArrayInput)]
@@ -63,7 +71,8 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
     conflicts = {
         "data.features": settings.features is not None and used - named("features"),
         "data.ignore": used & named("ignore"),
-        "data.categorical": numeric & named("categorical"),
+        "data.categorical": (numeric | texts) & named("categorical"),
+        "data.text": named("text") - texts,
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
         "data.positive": places(positive, wanted, level_keys)[0] < 0,
         "data.levels": settings.levels is not None and spelt(settings.levels) != spelt(levels),
@@ -71,9 +80,11 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         "data.image_size": settings.image_size and settings.image_size not in sides,
     }
     if differing := [setting for setting, differs in conflicts.items() if differs]:
-        raise LDRError(
-            f"init keeps the earlier run's encoding of the columns, and {differing[0]} differs."
-        )
+        raise _differs(differing[0])
+
+
+def _differs(setting: str) -> LDRError:
+    return LDRError(f"init keeps the earlier run's encoding of the columns, and {setting} differs.")
 
 
 def warn_of_lost_heads(earlier: ModelState, dataset: TaskDataset) -> None:

@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 
 from ldr.data.batching import BatchStream
 from ldr.data.dataset import prepare
+from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.io.arrays import INPUTS
 from ldr.data.io.loaders import Samples, read_samples
 from ldr.data.io.reader import read_table
@@ -30,6 +31,8 @@ class TaskDataModule(LightningDataModule):
 
     _open_to: DataSettings | None = None
     """The settings, if `auto` found plain numbers."""
+    _unembedded: DataSettings | None = None
+    """The settings, while the columns of text wait for the module's encoder."""
 
     @takes(DataSettings)
     def __init__(self, *table: Any, **settings: Any) -> None:
@@ -49,6 +52,8 @@ class TaskDataModule(LightningDataModule):
             self.dataset = prepare(self.table, given)
             if self.dataset.chosen_as and self.dataset.schema.likelihood.name in AUTO.values():
                 self._open_to = replace(given, table=None)
+            if given.text and not given.encoder:
+                self._unembedded = replace(given, table=None)
         else:
             self.table = self.init.schema.read(given.table, given.decimal, given.skip_rows)
             schema = continuation.schema(self.init, self.table, given)
@@ -95,9 +100,33 @@ class TaskDataModule(LightningDataModule):
         both = {likelihood, self.dataset.schema.likelihood.name}
         if not self._open_to or both != set(AUTO.values()):
             return False
-        self.dataset = prepare(self.table, replace(self._open_to, likelihood=likelihood))
-        self.stream.tasks = self.dataset.train
+        self._prepare(replace(self._open_to, likelihood=likelihood))
         return True
+
+    def embed_with(self, encoder: str | None) -> None:
+        """Give the columns of text a module's `encoder`, unless they have that one already."""
+        if self._unembedded:
+            if not encoder:
+                raise LDRError(
+                    "data.text needs a pretrained encoder, such as "
+                    "model.encoder=sentence-transformers/all-MiniLM-L6-v2."
+                )
+            likelihood = self.dataset.schema.likelihood.name  # which `follow` may have changed
+            settings = replace(self._unembedded, encoder=encoder, likelihood=likelihood)
+            self._prepare(settings)
+            self._unembedded, self._open_to = None, self._open_to and settings
+        if not encoder:
+            return
+        if not (own := self.dataset.schema.encoder):
+            raise LDRError("model.encoder has nothing to embed. List a text column in data.text.")
+        if encoder != own.name and Pretrained.find(encoder) != own:
+            raise LDRError(
+                f"The module's encoder is {encoder!r}, but the data is embedded by {own.name!r}."
+            )
+
+    def _prepare(self, settings: DataSettings) -> None:
+        self.dataset = prepare(self.table, settings)
+        self.stream.tasks = self.dataset.train
 
     def size_batches(self, device_type: str, network: Network, ranks: int = 1) -> None:
         """Takes the default `batch_rows` of a `cpu` or `cuda` device, unless one was given."""

@@ -8,6 +8,7 @@ from torch import nn
 from ldr.data.batching import BatchStream
 from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.text import Text
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
@@ -58,12 +59,15 @@ def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -
 
 
 def _direct(schema: Schema, most: int, takes_indices: bool) -> int:
-    """The heads see a feature's inputs together or not at all, and never see indices."""
+    """The heads see a feature's inputs together or not at all, and never see indices.
+
+    A text's components are in order of size, so of those they see as many as fit.
+    """
     direct = 0
     for feature in schema.features:
         indices = takes_indices and isinstance(feature, ArrayInput) and feature.integer
         if direct + feature.width > most or indices:
-            break
+            return most if isinstance(feature, Text) else direct
         direct += feature.width
     return direct
 

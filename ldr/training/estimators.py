@@ -44,6 +44,7 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
     task_column: str | int | None = setting(None, "its name or position; without it, one task")
     _: KW_ONLY
     categorical: Sequence[str | int] = setting((), "the columns of X whose numbers are codes")
+    text: Sequence[str | int] = setting((), "the columns of X that the encoder embeds")
     random_state: int | np.random.RandomState | None = setting(0, "fixes every random number")
 
     def __sklearn_tags__(self) -> Tags:
@@ -111,8 +112,8 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
 
     def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
-        codes = _listed(self.categorical)
-        reading["categorical"] = [self._column("categorical", code, frame) for code in codes]
+        for key in ("categorical", "text"):
+            reading[key] = [self._column(key, x, frame) for x in _listed(getattr(self, key))]
         if sample_weight is not None:
             frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})
             reading["weight"] = _WEIGHT

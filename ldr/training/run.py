@@ -171,6 +171,7 @@ class Run:
 
 def network_for(data: TaskDataModule, settings: ModuleSettings) -> Network:
     """The network that these settings give on this data."""
+    data.embed_with(settings.encoder)
     inference = _inference(data.dataset.schema.likelihood, settings)
     if data.init is not None:
         return continuation.network(data.init, inference, settings)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 Encoding = Numeric | Category | Rank
 
+FREE_TEXT = "an identifier or free text"
 MOST_LEVELS = 1024
 _MOST_CODES = 7
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|index|row|rownames?)|level_0)|.*[a-z]I[Dd]")
@@ -95,7 +96,7 @@ def _fit_category(table: Table, column: str, insist: bool) -> list[Encoding] | s
         return "constant"
     ranks: list[Encoding] = [Rank.fit(table, column, order)] if len(order) > 2 else []
     if not insist and len(filled) > max(20, 0.9 * filled.sum()):
-        return ranks or "an identifier or free text"
+        return ranks or FREE_TEXT
     # Inputs are dense, so a long table affords fewer levels.
     most = min(MOST_LEVELS, max(32, 2**27 // len(table)))
     if len(counts) > most:
