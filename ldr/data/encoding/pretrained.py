@@ -48,6 +48,8 @@ def _load(encoder: Pretrained) -> Embedder:
     _require_extra()
     subject = f"The model's text encoder, {encoder.name!r},"
     if encoder.revision:
+        if folder := _cached(encoder):
+            return Embedder(folder, encoder.name)
         folder = _download(encoder.name, encoder.revision, subject)
     elif not (folder := Path(encoder.name)).is_dir():
         raise LDRError(f"{subject} is missing. Put that folder back, or a link to it.")
@@ -59,6 +61,15 @@ def _load(encoder: Pretrained) -> Embedder:
 def _require_extra() -> None:
     if not find_spec("transformers"):
         raise LDRError('Text columns need transformers. Install it with pip install "ldr[text]".')
+
+
+def _cached(encoder: Pretrained) -> Path | None:
+    """Its folder in the hub client's cache, if that is whole. Predicting then needs no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(encoder.name, "config.json", revision=encoder.revision)
+    folder = Path(config).parent if isinstance(config, str) else None
+    return folder if folder and _checksum(folder) == encoder.checksum else None
 
 
 def _download(name: str, revision: str | None, subject: str) -> Path:

@@ -8,12 +8,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ldr.data.encoding.embedder import UNIT
+from ldr.data.encoding.numeric import Array
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.table import Table
 
-_VARIANCE = 8.0  # of all the components together, where a column of numbers has one
+_VARIANCE = 12.0  # of all the components together, where a column of numbers has one
 _MOST_COMPONENTS = 384
-_NEGLIGIBLE = 1e-9  # of the greatest component's variance
+_ROUNDING = 1.0  # a variance that the embeddings' rounding alone stays below
 _CHUNK_TEXTS = 1 << 15
 
 
@@ -45,15 +46,11 @@ class Text:
         texts = cells[cells != ""].unique().tolist()
         if not texts:
             return "empty"
-        sums = [(x.sum(0), x.T @ x) for _, x in _embedded(encoder, texts)]
-        mean, moments = (np.sum(parts, 0) / len(texts) for parts in zip(*sums, strict=True))
-        variances, axes = np.linalg.eigh(moments - np.outer(mean, mean))
-        kept = np.flatnonzero(variances > max(_NEGLIGIBLE * variances[-1], 1e-3))
-        kept = kept[::-1][:_MOST_COMPONENTS]
+        mean, variances, axes = _principal_components(encoder, texts)
+        kept = np.flatnonzero(variances > _ROUNDING)[:_MOST_COMPONENTS]
         if not len(kept) and (cells != "").all():
             return "constant"
-        axes = (UNIT * axes.T[kept]).round().astype(int)
-        axes *= np.sign(axes[np.arange(len(axes)), np.abs(axes).argmax(1)])[:, None]
+        axes = (UNIT * axes[kept]).round().astype(int)
         scale = np.float32(UNIT * np.sqrt(variances[kept].sum() / _VARIANCE) or 1)
         centre, missing = mean.round().astype(int).tolist(), float((cells == "").mean())
         return cls(column, encoder, centre, axes.tolist(), float(scale), missing)
@@ -71,7 +68,16 @@ class Text:
             out[rows, flags:] = components.astype(np.float32)[codes[rows] - start]
 
 
-def _embedded(encoder: Pretrained, texts: list[str]) -> Iterator[tuple[int, NDArray[np.float64]]]:
+def _principal_components(encoder: Pretrained, texts: list[str]) -> tuple[Array, Array, Array]:
+    """The embeddings' mean; and the variances, greatest first, with a row for the axis of each."""
+    sums = [(x.sum(0), x.T @ x) for _, x in _embedded(encoder, texts)]
+    mean, moments = (np.sum(parts, 0) / len(texts) for parts in zip(*sums, strict=True))
+    variances, axes = np.linalg.eigh(moments - np.outer(mean, mean))
+    axes *= np.copysign(1, axes.max(0) + axes.min(0))  # or LAPACK would choose the signs
+    return mean, variances[::-1], axes.T[::-1]
+
+
+def _embedded(encoder: Pretrained, texts: list[str]) -> Iterator[tuple[int, Array]]:
     """A chunk at a time, with the place of its first text."""
     for start in range(0, len(texts), _CHUNK_TEXTS):
         yield start, encoder.load()(texts[start : start + _CHUNK_TEXTS]).astype(np.float64)
