@@ -168,7 +168,7 @@ class ColumnSettings:
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
     categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
-    text: list[str] = verbatim((), "[a,b]: embed these columns of free text with model.encoder")
+    text: list[str] | None = verbatim(None, "[a,b]: columns of free text, for model.encoder")
     positive: str | None = verbatim(None, "which of two labels counts as 1")
     levels: list[str] | None = verbatim(None, "[low,mid,high]: the labels' levels, in order")
     trials: str | None = verbatim(None, "the column of trials, if labels are successes")
