@@ -116,6 +116,7 @@ class ModuleSettings(ModelSettings):
         check(self)
         self.seed = _seed(self.seed)
         check_seed(self.seed)
+        self.encoder = self.encoder and os.fspath(self.encoder)  # a checkpoint holds no Path
         if self.deviation is not None and self.sharing != "soft":
             raise LDRError("deviation applies to sharing=soft only.")
         if self.hyperprior == "flat" and self.hyperposterior == "sampled":
@@ -167,7 +168,7 @@ class ColumnSettings:
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
     categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
-    text: list[str] = verbatim((), "[a,b]: embed these columns of free text with model.encoder")
+    text: list[str] | None = verbatim(None, "[a,b]: columns of free text, for model.encoder")
     positive: str | None = verbatim(None, "which of two labels counts as 1")
     levels: list[str] | None = verbatim(None, "[low,mid,high]: the labels' levels, in order")
     trials: str | None = verbatim(None, "the column of trials, if labels are successes")
@@ -201,6 +202,11 @@ class DataSettings(BatchSettings, ColumnSettings):
     def __post_init__(self) -> None:
         check(self)
         self.seed = _seed(self.seed)
+        if isinstance(self.text, str):
+            self.text = [self.text]
+        self.text = [] if self.text is None else list(self.text)
+        if self.encoder and not self.text and self.init is None:
+            raise LDRError("model.encoder embeds the columns in data.text, which lists none.")
         self.positive = None if self.positive is None else str(self.positive)
         if isinstance(self.levels, str):
             raise LDRError(f"levels must be a list, from lowest to highest; got {self.levels!r}.")
