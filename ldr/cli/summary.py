@@ -9,6 +9,7 @@ from ldr.data.dataset import TaskDataset
 from ldr.data.encoding import times
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
+from ldr.data.encoding.text import Text
 from ldr.data.schema import Feature
 from ldr.errors import listing
 from ldr.fitted.model import FittedModel
@@ -87,6 +88,8 @@ def _kind(feature: Feature) -> str:
         return "also read as codes" if feature.coded else "categorical"
     if isinstance(feature, Rank):
         return "in order"
+    if isinstance(feature, Text):
+        return "embedded as text"
     if feature.date_format == times.DURATION:
         return "durations or times of day"
     return "dated" if feature.date_format else "numeric"
