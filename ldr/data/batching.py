@@ -68,7 +68,7 @@ class BatchStream(FollowsTheStep):
             self._pass = (current, self._shuffle(current))
         group, width = self._pass[1][position]
         rng = np.random.default_rng([self.seed, 1, number]) if self._subsamples else None
-        return self._assemble(group, width, rng)
+        return self._assemble(self.tasks.visited(self.seed, current), group, width, rng)
 
     def base_logit(self, likelihood: Likelihood) -> float:
         """The one logit that fits the batches' labels best."""
@@ -81,8 +81,10 @@ class BatchStream(FollowsTheStep):
         lengths = np.minimum(self.tasks.lengths, task_rows)
         return buckets(lengths, slots_for(self.tasks, batch_rows))
 
-    def _assemble(self, group: Indices, width: int, rng: np.random.Generator | None) -> Batch:
-        return self.tasks.batch(group, width, self.per_pass, rng)[0]
+    def _assemble(
+        self, tasks: Tasks, group: Indices, width: int, rng: np.random.Generator | None
+    ) -> Batch:
+        return tasks.batch(group, width, self.per_pass, rng)[0]
 
     def _shuffle(self, number: int) -> list[tuple[Indices, int]]:
         rng = np.random.default_rng([self.seed, 0, number])
@@ -111,8 +113,10 @@ class EpisodeStream(BatchStream):
         batches = max(1, min(math.ceil(classes * task_rows / batch_rows), classes // 2))
         return [Bucket(np.arange(classes), max(task_rows, batch_rows // classes), batches)]
 
-    def _assemble(self, group: Indices, width: int, rng: np.random.Generator | None) -> Batch:
-        own = super()._assemble(group, min(width, int(self.tasks.lengths[group].max())), rng)
+    def _assemble(
+        self, tasks: Tasks, group: Indices, width: int, rng: np.random.Generator | None
+    ) -> Batch:
+        own = super()._assemble(tasks, group, min(width, int(tasks.lengths[group].max())), rng)
         rows = torch.arange(len(own.inputs), device=own.index.device)
         first = own.index[:, :1]
         labels = ((rows >= first) & (rows < first + own.mask.sum(1, keepdim=True))).to(own.mask)

@@ -12,9 +12,11 @@ from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema, labels_of
 from ldr.data.selection import fit_features
+from ldr.data.streaming import tasks_of
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.likelihoods.choice import choose
+from ldr.ragged.streamed import StreamedTasks
 from ldr.ragged.tasks import Tasks
 from ldr.settings import DataSettings, values
 
@@ -81,7 +83,7 @@ def prepare(
         numbers = ids.get_indexer(named).astype(np.int64)[places]
         # Unknown tasks are encoded too, so that their bad rows fail now, and then dropped.
         numbers[numbers < 0] = len(ids)
-        tasks = schema.tasks(part, numbers, len(ids) + 1, warn=False)
+        tasks = tasks_of(schema, part, numbers, len(ids) + 1)
         return replace(tasks, order=tasks.order[: tasks.offsets[-2]], offsets=tasks.offsets[:-1])
 
     # Taking no rows still costs time by the column.
@@ -112,7 +114,8 @@ def _warn_of_leaks(schema: Schema, train: Tasks) -> None:
             "The label is constant within every task, so the task id alone predicts it. "
             "Check that data.task and data.label name the right columns."
         )
-    if len(labels) < 10 or np.ptp(labels) == 0 or not schema.features:
+    readable = len(schema.owners) == train.inputs.shape[1] and not isinstance(train, StreamedTasks)
+    if len(labels) < 10 or np.ptp(labels) == 0 or not (schema.features and readable):
         return
     centred = train.labels - train.labels.mean()
     covariance = centred @ train.inputs / (len(centred) - 1)

@@ -13,10 +13,12 @@ from torch import Tensor
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
 from ldr.data.examples import Examples
 from ldr.data.io.arrow import is_frame
+from ldr.data.io.loaders import is_samples, read_samples
 from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.layouts.base import Query
@@ -26,14 +28,23 @@ from ldr.data.table import Table
 from ldr.errors import LDRError, counted, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
+from ldr.likelihoods.extras import Extras
 from ldr.likelihoods.labels import Labels
+from ldr.ragged.packing import Packing
 from ldr.ragged.tasks import Indices, Tasks
 
 log = logging.getLogger(__name__)
 
 Feature = Numeric | Category | Rank | ArrayInput | Text
 
-_KINDS = {"numeric": Numeric, "category": Category, "rank": Rank, "array": ArrayInput, "text": Text}
+_KINDS = {
+    "numeric": Numeric,
+    "category": Category,
+    "rank": Rank,
+    "array": ArrayInput,
+    "packed": PackedInput,
+    "text": Text,
+}
 _MOST_WARNINGS = 5
 
 
@@ -82,6 +93,8 @@ class Schema:
         self, source: Source, decimal: str | None = None, skip_rows: int | None = None
     ) -> Table:
         """A later table, which need have no labels."""
+        if is_samples(source):
+            return self._named(read_samples({"train": source}, read_once=True))  # type: ignore[dict-item]
         if skip_rows is None and is_frame(source):  # whose answers must line up with its rows
             skip_rows = 0
         header = self.layout.header_to_predict([feature.name for feature in self.features])
@@ -105,6 +118,8 @@ class Schema:
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
         """[rows, inputs]. It may `warn` of values that are unlike those of training."""
+        if isinstance(packed := self.array, PackedInput):  # whose width may vary
+            return torch.from_numpy(packed.rows(table, self._locate(packed, table, set())))
         inputs = allocate(len(table), sum(feature.width for feature in self.features))
         start, warnings, names = 0, [], {feature.name for feature in self.features}
         for feature in self.features:
@@ -118,11 +133,15 @@ class Schema:
 
     def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
         """Encode the examples, and group them by the numbers of their tasks."""
-        given = labels_of(examples, self.layout)
-        extras = {**given.extras, **self.likelihood.task_extras(examples.tasks)}
-        labels = self.likelihood.encode(replace(given, extras=extras)).float()
+        labels, extras = self.labels(examples)
         rows = examples.rows if self.layout.shares_rows else None
         return Tasks.group(self.inputs(examples.table, warn), labels, numbers, count, rows, extras)
+
+    def labels(self, examples: Examples) -> tuple[Tensor, Extras]:
+        """Encoded, with what the likelihood needs beside them."""
+        given = labels_of(examples, self.layout)
+        extras = {**given.extras, **self.likelihood.task_extras(examples.tasks)}
+        return self.likelihood.encode(replace(given, extras=extras)).float(), extras
 
     def including(self, examples: Examples, anew: pd.Index) -> "Schema":
         """With the labels of the tasks `anew` encoded to suit their rows among these."""
@@ -140,6 +159,11 @@ class Schema:
             log.warning(
                 f"{table.source} has no column {self.layout.weight!r}, so each row weighs 1."
             )
+
+    def _named(self, loaded: Table) -> Table:
+        """The table of some loaders, with its columns named as the layout has them."""
+        names = {"task": self.layout.task, "label": self.layout.classes or self.layout.label}
+        return replace(loaded, frame=loaded.frame[list(names)].rename(columns=names))
 
     def _locate(self, feature: Feature, table: Table, names: set[str]) -> str:
         if not isinstance(feature, ArrayInput):
@@ -176,6 +200,8 @@ class Schema:
         def feature(kind: str, **fields: Any) -> Feature:
             if "encoder" in fields:
                 fields["encoder"] = Pretrained(**fields["encoder"])
+            if "packing" in fields:
+                fields["packing"] = Packing(**fields["packing"])
             return _KINDS[kind](**fields)
 
         features = [feature(**entry) for entry in saved["features"]]

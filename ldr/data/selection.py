@@ -7,8 +7,10 @@ from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category
 from ldr.data.encoding.columns import FREE_TEXT, fit_column
 from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
+from ldr.data.io.loaders import LoadedRows
 from ldr.data.layouts import Layout
 from ldr.data.schema import Feature
 from ldr.data.table import Table
@@ -32,7 +34,9 @@ def fit_features(
     kept: list[Feature] = []
     left_out: dict[str, str] = {}
     for name in (name for name in names if name not in texts):
-        if name in table.arrays:
+        if isinstance(rows := table.arrays.get(name), LoadedRows) and not rows.plain:
+            kept.append(PackedInput.of(name, rows, settings))
+        elif name in table.arrays:
             kept.append(ArrayInput.fit(table, name, settings.scale_arrays, settings.image_size))
         elif isinstance(found := fit_column(table, name, name in codes), str):
             left_out[name] = found

@@ -19,7 +19,7 @@ def allocate(rows: int, width: int) -> NDArray[np.float32]:
     size = 4 * rows * width
     if size <= _LARGEST_IN_MEMORY:
         return np.empty((rows, width), np.float32)
-    folder = _folder()
+    folder = scratch_folder()
     try:
         with tempfile.TemporaryFile(dir=folder) as file:  # gone with its mapping
             if shutil.disk_usage(folder).free < size:
@@ -35,7 +35,7 @@ def allocate(rows: int, width: int) -> NDArray[np.float32]:
         return np.empty((rows, width), np.float32)
 
 
-def _folder() -> Path:
-    """/tmp is often itself in memory."""
+def scratch_folder() -> Path:
+    """For large temporary files. /tmp is often itself in memory."""
     usual = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return Path("/var/tmp" if usual else tempfile.gettempdir())

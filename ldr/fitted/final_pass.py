@@ -64,7 +64,7 @@ def solve(
     evidence, residual = torch.zeros(2, len(tasks), draws, dtype=torch.float64)
     rows = min(_BATCH_ROWS, _BATCH_NUMBERS // max(network.inputs, 1) + _FEWEST_ROWS)
     rows = max(rows // network.likelihood.outputs, min(rows, _FEWEST_ROWS))
-    slots = slots_for(tasks, rows if on_cpu else rows * _GPU_FACTOR)
+    slots = slots_for(tasks, tasks.batch_rows(rows if on_cpu else rows * _GPU_FACTOR))
     # A job is a batch of tasks under some of the draws, so that one huge task is shared out too.
     jobs = [
         (group, some)

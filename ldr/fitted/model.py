@@ -25,7 +25,7 @@ class FittedModel(ModelState):
     """Draws of the shared weights, and under each a posterior for every task's head.
 
     Wherever a method takes a `frame`, that may be of pandas, polars or Arrow. It also takes a path,
-    an array, or a dict of arrays.
+    an array, a dict of arrays, or Datasets and DataLoaders as `LDRModule` does.
     """
 
     report: pd.DataFrame | None = None

@@ -33,7 +33,7 @@ class SyntheticNegatives(NamedTuple):
         rng = np.random.default_rng(0)
         classes = rng.permutation(members.owners)[: min(members.most_negatives, _MOST)]
         chosen = members.first(_MOST_OF_A_CLASS * np.isin(np.arange(len(members)), classes))
-        inputs = chosen.inputs[chosen.rows_of(chosen.order)].to(weights["head.mean"].device)
+        inputs = chosen.inputs_of(chosen.rows_of(chosen.order)).to(weights["head.mean"].device)
         features = network.row_features(weights, inputs).cpu()
         owners, sizes = torch.from_numpy(chosen.owners), torch.from_numpy(chosen.lengths)
         sums = features.new_zeros(len(features), len(members), features.shape[-1])

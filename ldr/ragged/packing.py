@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ Inputs = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 Fields = tuple[NDArray, ...]
 """The tensors of some rows' inputs, in the order of a `Packing`'s names."""
 
-_DTYPES = {"float": None, "integer": torch.long, "bool": torch.bool}
+_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 _LARGEST_INTEGER = 2**24  # that float32 holds exactly
 
 
@@ -28,6 +28,7 @@ class Packing:
     """`tensor`, `tuple` or `dict`."""
     names: list[str]
     dtypes: list[str]
+    """`float`, or the name of a type of integers."""
     shapes: list[list[int]]
     """Of a row's tensors; if it is `ragged`, of a typical row's."""
     ragged: bool = False
@@ -38,8 +39,7 @@ class Packing:
         container, named = _named(inputs)
         names = sorted(named) if container == "dict" else list(named)
         arrays = [_array(named[name]) for name in names]
-        kinds = {"b": "bool", "i": "integer", "u": "integer"}
-        dtypes = [kinds.get(array.dtype.kind, "float") for array in arrays]
+        dtypes = [x.dtype.name if x.dtype.name in _INTEGERS else "float" for x in arrays]
         return cls(container, names, dtypes, [list(array.shape[1:]) for array in arrays])
 
     @property
@@ -56,7 +56,12 @@ class Packing:
         shapes = [str(["any"] * len(x) if self.ragged else x).replace("'", "") for x in self.shapes]
         if self.container == "dict":
             shapes = [f"{name!r} {shape}" for name, shape in zip(self.names, shapes, strict=True)]
-        return f"a {self.container} of {', '.join(shapes)}"
+        listed = ", ".join(shapes)
+        return listed if self.container == "tensor" else f"a {self.container} of {listed}"
+
+    def shaped_as(self, fields: Sequence[NDArray]) -> "Packing":
+        """With the shapes that these tensors' rows have."""
+        return replace(self, shapes=[list(field.shape[1:]) for field in fields])
 
     def accepts(self, other: "Packing") -> bool:
         """Whether inputs like the `other`'s can be packed in this way."""
@@ -83,8 +88,8 @@ class Packing:
             if self.ragged:
                 own[:, :start] = [size for field in fields for size in field.shape[1:]]
             for name, dtype, field in zip(self.names, self.dtypes, fields, strict=True):
-                largest = _LARGEST_INTEGER if dtype == "integer" else np.finfo(np.float32).max
-                if (bad := ~(np.abs(field) <= largest)).any():
+                largest = _LARGEST_INTEGER if dtype in _INTEGERS else np.finfo(np.float32).max
+                if (bad := ~(np.abs(field) <= np.float64(largest))).any():
                     raise LDRError(
                         f"The input {name!r} holds {field[bad][0]}, which cannot be one."
                     )
@@ -106,7 +111,9 @@ class Packing:
         for dtype, shape in zip(self.dtypes, self._shapes_of(rows[0]), strict=True):
             end = start + math.prod(shape)
             tensor = rows[:, start:end].reshape(len(rows), *shape)
-            tensors.append(tensor.to(_DTYPES[dtype] or floats, copy=True))
+            tensors.append(
+                tensor.to(getattr(torch, dtype) if dtype in _INTEGERS else floats, copy=True)
+            )
             start = end
         if self.container == "dict":
             return dict(zip(self.names, tensors, strict=True))

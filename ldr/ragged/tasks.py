@@ -84,6 +84,18 @@ class Tasks:
         extras = {name: extra.to(device) for name, extra in self.extras.items()}
         return replace(self, inputs=inputs, labels=labels, extras=extras)
 
+    def visited(self, *visit: int) -> "Tasks":
+        """As they are on this visit, if their inputs are read afresh."""
+        return self
+
+    def batch_rows(self, usual: int) -> int:
+        """Fewer than the `usual` rows in a batch, if inputs that are read afresh are large."""
+        return usual
+
+    def inputs_of(self, rows: Indices) -> Tensor:
+        """Those rows."""
+        return self.inputs[rows]
+
     def first(self, counts: Indices) -> "Tasks":
         """Only the first so many examples of each task."""
         owners = self.owners
@@ -106,7 +118,8 @@ class Tasks:
         task, other = np.nonzero(classes[:, None] != owners[pool])
         labels = (torch.arange(len(rows) + len(other)) < len(rows)).to(self.labels)
         tasks, sources = np.r_[owners, classes[task]], np.r_[rows, rows[pool[other]]]
-        return Tasks.group(self.inputs, labels, tasks, len(self), sources)
+        grouped = Tasks.group(self.inputs, labels, tasks, len(self), sources)
+        return replace(self, **vars(grouped))
 
     def chunk(self, task: int, number: int, count: int) -> "Tasks":
         """As one task, every `count`-th example of this one: a fair sample, in any order."""

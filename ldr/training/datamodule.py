@@ -1,5 +1,6 @@
 """A table of tasks as a LightningDataModule."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -60,16 +61,15 @@ class TaskDataModule(LightningDataModule):
             self.dataset = prepare(self.table, given, schema, seen=list(self.init.tasks.index))
             continuation.warn_of_lost_heads(self.init, self.dataset)
         self.monitor, self.seed = given.monitor, given.seed
-        self._given_batch_rows = given.batch_rows
-        self.batch_rows = given.batch_rows or defaults.batch_rows(self.dataset)
+        self._given_batch_rows, self._given_task_rows = given.batch_rows, given.task_rows
+        self.batch_rows, self.task_rows = self._sizes(defaults.batch_rows(self.dataset), int)
         stream = self.dataset.schema.layout.stream
-        self.task_rows = given.task_rows or stream.default_task_rows
         self.stream = stream(self.dataset.train, self.batch_rows, self.task_rows, self.seed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_given_batch_rows" not in state:  # pickled by the first release
             state = pickles.data_from_first_release(state)
-        vars(self).update(state)
+        vars(self).update({"_given_task_rows": state["task_rows"]} | state)
 
     @classmethod
     def from_datasets(  # type: ignore[override]  # the base's knows nothing of tasks
@@ -77,14 +77,20 @@ class TaskDataModule(LightningDataModule):
         train: Samples,
         val: Samples | None = None,
         test: Samples | None = None,
+        *,
+        read_once: bool = False,
         **settings: Any,
     ) -> Self:
         """From a `Dataset` or `DataLoader` of (inputs, label) for each task, in a dict by task id.
 
-        Each stands for its task's whole sample, and is read once. Its inputs are not scaled.
-        If the labels are classes, pass `classes="label"`.
+        Each stands for its task's whole sample. One of (inputs, task, label) may stand for all the
+        tasks. Inputs are not scaled. If the labels are classes, pass `classes="label"`.
+
+        Args:
+            read_once: Keep the rows in memory as they first come, which is faster than reading
+                them at every visit, but draws any augmentation only once.
         """
-        table = read_samples({"train": train, "val": val, "test": test})
+        table = read_samples({"train": train, "val": val, "test": test}, read_once)
         settings = {"scale_arrays": False, "features": [INPUTS], **settings}
         return cls(table, **settings)
 
@@ -129,15 +135,21 @@ class TaskDataModule(LightningDataModule):
         self.stream.tasks = self.dataset.train
 
     def size_batches(self, device_type: str, network: Network, ranks: int = 1) -> None:
-        """Takes the default `batch_rows` of a `cpu` or `cuda` device, unless one was given."""
-        if self._given_batch_rows:
-            return
+        """Unless sizes were given, take the defaults of this network on a `cpu` or on `cuda`."""
         rows = defaults.batch_rows(self.dataset)
         if device_type == "cuda":
             rows = defaults.gpu_batch_rows(self.dataset, network, ranks)
-        if (rows := network.encoder.batch_rows(rows)) != self.batch_rows:
-            self.batch_rows = rows
-            self.stream.resize(rows, self.task_rows)
+        sizes = self._sizes(rows, network.encoder.batch_rows)
+        if sizes != (self.batch_rows, self.task_rows):
+            self.batch_rows, self.task_rows = sizes
+            self.stream.resize(*sizes)
+
+    def _sizes(self, usual_rows: int, limited: Callable[[int], int]) -> tuple[int, int]:
+        """`batch_rows` and `task_rows`. A task's default is never below a batch that was given."""
+        usual = usual_rows, self.dataset.schema.layout.stream.default_task_rows
+        rows, task_rows = (limited(self.dataset.train.batch_rows(x)) for x in usual)
+        task_rows = min(max(task_rows, self._given_batch_rows or 0), usual[1])
+        return self._given_batch_rows or rows, self._given_task_rows or task_rows
 
     def holdout_curve(self, model: FittedModel, progress: Progress | None = None) -> pd.DataFrame:
         """The held-out tasks' `log_loss` after 0, 1, 2, 4, ... `examples`, with its `stderr`."""

@@ -1,6 +1,7 @@
 """Settings that follow from the size of the data, and from nothing else about it."""
 
 import math
+from typing import cast
 
 import torch
 from torch import nn
@@ -8,7 +9,10 @@ from torch import nn
 from ldr.data.batching import BatchStream
 from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.array import ArrayInput
+from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.text import Text
+from ldr.data.io.arrays import INPUTS
+from ldr.data.io.loaders import LoadedRows
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
@@ -50,8 +54,16 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
 def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -> Encoder:
     array, backbone = dataset.schema.array, settings.backbone
     shape = tuple(array.shape) if array else (len(dataset.schema.owners),)
+    packing = array.packing if isinstance(array, PackedInput) else None
     if isinstance(backbone, nn.Module):
-        return ModuleEncoder(backbone, shape, integer=bool(array and array.integer))
+        return ModuleEncoder(
+            backbone, shape, integer=bool(array and array.integer), packing=packing
+        )
+    if packing and packing.ragged:
+        rows = cast(LoadedRows, next(iter(dataset.splits.values())).table.arrays[INPUTS])
+        raise LDRError(
+            f"Only a backbone of your own takes inputs that vary in shape, and {rows.variation}."
+        )
     convolves = is_image(shape) and settings.features != 0 and sharing.identical
     kind = ENCODERS[backbone] if backbone else ConvEncoder if convolves else TanhEncoder
     rows_a_network = len(dataset.train.labels) // (1 if sharing.shares else len(dataset.train))

@@ -30,7 +30,7 @@ from ldr.training.datamodule import TaskDataModule
 
 log = logging.getLogger(__name__)
 
-_CHUNK_ROWS = 1 << 15
+_CHUNK_ROWS, _CHUNK_NUMBERS = 1 << 15, 1 << 22
 _SPLITS = {"validate": "val", "test": "test"}
 
 
@@ -49,7 +49,10 @@ class Scored:
 
     def scores(self, model: FittedModel) -> tuple[dict[str, float], int]:
         """Over the rows of every rank, and how many those are."""
-        model, masks = replace(model, schema=self.schema), _parts(self.examples.rows, self.context)
+        model, masks = (
+            replace(model, schema=self.schema),
+            _parts(self.examples.rows, self.schema, self.context),
+        )
         parts = [score(model, self.examples.where(x), "", False).rows for x in masks if x.any()]
         metric = self.schema.likelihood.metric
         if self.schema.layout.exclusive:  # where a row's label is whether its class was found
@@ -92,7 +95,7 @@ class _Chunks:
                 schema = schema.with_layout(layout_of(split="", classes=classes))
             splits = schema.layout.examples(table).by_split() if self.split else {}
         if self.split is None:
-            parts = _parts(np.arange(len(table)), self.context)
+            parts = _parts(np.arange(len(table)), schema, self.context)
             return [Rows(schema, table.where(part)) for part in parts if part.any()]
         examples = splits.get(self.split) or splits.get("all")
         if examples is None:
@@ -100,9 +103,12 @@ class _Chunks:
         return [Scored(schema, examples, self.context)]
 
 
-def _parts(rows: NDArray[np.int64], context: DistributedContext) -> Iterator[NDArray[np.bool_]]:
+def _parts(
+    rows: NDArray[np.int64], schema: Schema, context: DistributedContext
+) -> Iterator[NDArray[np.bool_]]:
     """This rank's share of each chunk."""
-    numbers, own = rows // (_CHUNK_ROWS * context.size), rows % context.size == context.rank
+    most = min(_CHUNK_ROWS, _CHUNK_NUMBERS // max(len(schema.owners), 1) + 1)
+    numbers, own = rows // (most * context.size), rows % context.size == context.rank
     return (own & (numbers == number) for number in np.unique(numbers))
 
 

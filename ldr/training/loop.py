@@ -42,6 +42,8 @@ class Loop:
     ) -> None:
         if not math.isfinite(steps) or steps < 0:
             raise LDRError("The schedule needs an end. Give the Trainer max_steps or max_epochs.")
+        if len(set(context.gather(data.dataset.train.offsets.tobytes()))) > 1:
+            raise LDRError("Give every process all of the data. The module shares out the tasks.")
         position, encoder = run.position.detach(), run.network.encoder
         draws = min(settings.draws, _affordable_draws(run, settings.megabytes))
         schedule = Schedule(

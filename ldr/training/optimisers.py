@@ -65,14 +65,16 @@ class PriorAdam(_Dynamics):
         loss = closure() if closure else None
         loop, coordinates = self.loop, self.loop.coordinates
         flat = set(map(id, coordinates.parameters.values()))
-        for group in self.param_groups:
+        # The run ends where its loss is known to be finite, and so does not take its last move.
+        last = loop.run.trajectory.state.step + 1 == loop.learner.schedule.steps
+        for group in () if last else self.param_groups:
             for parameter in group["params"]:
                 if id(parameter) not in flat and parameter.grad is not None:
                     self._move(parameter, self._schedule(group))
         position, gradient = coordinates.read(), coordinates.gradient().mul_(-loop.rows)
         value = position.new_zeros(len(position))  # the gradient shows a loss that is not finite
         moved = loop.move(self._schedule(self.param_groups[0]), value, gradient, position)
-        coordinates.write(moved.position)
+        coordinates.write(moved.last_finite if last else moved.position)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -65,14 +65,15 @@ def held_out(dataset: TaskDataset, split: str) -> Batches:
     if split not in dataset.held_out or not len(dataset.held_out[split].order):
         return Batches([])
     train, scored = map(dataset.schema.layout.samples, (dataset.train, dataset.held_out[split]))
-    lengths = np.maximum(train.lengths, scored.lengths).clip(max=_BATCH_ROWS) * (scored.lengths > 0)
+    rows = train.batch_rows(_BATCH_ROWS)
+    lengths = np.maximum(train.lengths, scored.lengths).clip(max=rows) * (scored.lengths > 0)
     order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
     enough = np.searchsorted(lengths[order].cumsum(), _MOST_ROWS) + 1
     lengths[order[min(enough, _MOST_TASKS) :]] = 0
-    groups = sweep(lengths, slots_for(train, _BATCH_ROWS))
+    groups = sweep(lengths, slots_for(train, rows))
     return Batches([HeldOut(train, scored, groups, split)])
 
 
 def _capped(tasks: Tasks, group: Indices, device: torch.device) -> Batch:
-    width = min(int(tasks.lengths[group].max()), _BATCH_ROWS)
+    width = min(int(tasks.lengths[group].max()), tasks.batch_rows(_BATCH_ROWS))
     return tasks.batch(group, width, rng=np.random.default_rng(0))[0].to(device, torch.float64)

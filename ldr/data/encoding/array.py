@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import adaptive_avg_pool2d
 
 from ldr.data.encoding.numeric import compress, far_outside, out_of_range
+from ldr.data.io.loaders import LoadedRows
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.nn.image_shape import channels_last, image_axes, is_image, scaled_shape
@@ -48,8 +49,7 @@ class ArrayInput:
         raw = cls(name, list(shape), [], [], integer, resized)
         if integer:
             return raw
-        rows = np.random.default_rng(0).permutation(len(table))[: _SAMPLE_NUMBERS // raw.width + 2]
-        values = raw._values(array[np.sort(table.frame.index[rows]) - 1])
+        values = raw._values(_sample(table, array, raw.width))
         sample = np.ma.masked_invalid(values if len(shape) == 1 else values.reshape(-1, 1))
         low, high = sample.min(0), sample.max(0)
         if not scaled:
@@ -104,6 +104,14 @@ class ArrayInput:
             values = adaptive_avg_pool2d(values.movedim(-1, 1) if last else values, size)
             values = values.movedim(1, -1) if last else values
         return values.reshape(-1, self.width).numpy()
+
+
+def _sample(table: Table, array: NDArray | LoadedRows, width: int) -> NDArray:
+    """A smaller one from loaders, whose user may have little memory."""
+    numbers = _CHUNK_NUMBERS if isinstance(array, LoadedRows) else _SAMPLE_NUMBERS
+    places = np.random.default_rng(0).permutation(len(table))[: numbers // width + 2]
+    rows = np.sort(table.frame.index[places]) - 1
+    return array.read(rows, (), None)[0] if isinstance(array, LoadedRows) else array[rows]
 
 
 def _extent(lows: np.ma.MaskedArray, highs: np.ma.MaskedArray) -> list[float] | None:

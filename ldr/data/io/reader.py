@@ -21,6 +21,7 @@ from ldr.data.io import arrow, delimited, workbook
 from ldr.data.io.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
 from ldr.data.io.header import named_columns, without_subheadings
 from ldr.data.io.images import ImageSize, holds_images, read_images
+from ldr.data.io.loaders import Samples
 from ldr.data.io.text import read_text
 from ldr.data.numbers import decimal_mark
 from ldr.data.table import Table, column_key
@@ -37,7 +38,7 @@ class Frame(Protocol):
         """What all of them have."""
 
 
-Source = str | Path | Frame | Mapping[str, Any] | np.ndarray | Tensor | Table
+Source = str | Path | Frame | Mapping[str, Any] | np.ndarray | Tensor | Table | Samples
 
 _UNREADABLE = (OSError, EOFError, ValueError, struct.error, BadZipFile, pa.ArrowException)
 
