@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
@@ -26,6 +27,13 @@ from ldr.training.run import Run
 from ldr.training.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
+
+
+class Slope(NamedTuple):
+    """Each chain's log posterior, and its gradient."""
+
+    value: Float[Tensor, " c"]
+    gradient: Float[Tensor, "c p"]
 
 
 class Loop:
@@ -71,15 +79,13 @@ class Loop:
         if isinstance(run.held, Coordinates):
             self.coordinates = FlatView(run.held)
 
-    def energy(self, batch: Batch) -> Float[Tensor, " c"]:
-        """For the sampler: each chain's negative log posterior, with its gradient in `grad`."""
-        position = self.run.trajectory.state.position
+    def log_posterior(self, batch: Batch, position: Tensor) -> Slope:
+        """Over the batches of all the ranks, for an optimiser of ours that is stepped by hand."""
         with self._working_on(batch, position) as batch:
             found = step.evaluate(self.learner, position, batch, self._graphs)
         value, gradient, diagnostics = step.averaged(self.learner.context, *found)
         self._note(diagnostics, batch)
-        self.run.position.grad = -gradient
-        return -value
+        return Slope(value, gradient)
 
     def loss(self, batch: Batch) -> Float[Tensor, ""]:
         """For an optimiser: the negative log posterior for each row, summed over any restarts."""
@@ -95,14 +101,11 @@ class Loop:
         self._note(step.averaged(self.learner.context, diagnostics)[0], batch)
         return loss
 
-    def move(
-        self, schedule: Schedule, value: Tensor, gradient: Tensor, position: Tensor | None = None
-    ) -> State:
-        """Take the chains up this log posterior, from a `position` that may have been changed."""
+    def move(self, schedule: Schedule, position: Tensor, slope: Slope) -> State:
+        """Take the chains uphill from this position."""
         trajectory = self.run.trajectory
-        if position is not None:
-            trajectory.state = trajectory.state._replace(position=position)
-        trajectory.advance(self.run.prior, schedule, value, gradient, self._graphs)
+        trajectory.state = trajectory.state._replace(position=position)
+        trajectory.advance(self.run.prior, schedule, *slope, self._graphs)
         self.monitor.state = trajectory.state
         return trajectory.state
 
@@ -124,11 +127,10 @@ class Loop:
 
     @contextmanager
     def _working_on(self, batch: Batch, position: Tensor) -> Iterator[Batch]:
-        run = self.run
-        run.network.encoder.check_frozen()
-        keys = self._seed, run.batches, self.learner.context.rank
+        encoder, keys = self.run.network.encoder, (self.run.batches, self.learner.context.rank)
+        encoder.check_frozen()
         with (
-            hardware.seeded(run.network.encoder, position.device, *keys),
+            hardware.seeded(encoder, position.device, self._seed, *keys),
             memory_advice("in a training step", hardware.SMALLER_STEP),
         ):
             same = batch.inputs.dtype == position.dtype
@@ -136,10 +138,11 @@ class Loop:
 
     def _loss_by_autograd(self, position: Tensor, batch: Batch) -> tuple[Tensor, Diagnostics]:
         assert self._tuned_prior
-        value = self._tuned_prior.log_density() + step.log_prior(self.learner, position)[0]
+        backbone = self._tuned_prior.log_density()  # first, so that its gradient is made last
         with self._arithmetic():
             evidence, diagnostics = weighted_evidence(self.run.prior, position, batch)
-        return ((value + evidence) * self._factor(diagnostics)).sum(), diagnostics
+        value, _ = step.with_prior(self.learner, position, evidence)
+        return ((value + backbone) * self._factor(diagnostics)).sum(), diagnostics
 
     def _factor(self, diagnostics: Diagnostics) -> Float[Tensor, " c"]:
         """From a log posterior to the loss. NaN where a head failed, to spoil the gradient too."""

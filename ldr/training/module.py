@@ -19,7 +19,7 @@ from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings, takes
-from ldr.training import conversion, feeding, hardware, optimisers, pickles, private
+from ldr.training import conversion, feeding, hardware, optimisation, optimisers, pickles, private
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.loop import Loop
 from ldr.training.monitor import is_logging_step, publish
@@ -42,6 +42,8 @@ class LDRModule(LightningModule):
     """The settings that a subclass supplies itself, and so is not given when it is loaded."""
     _unreturned: Tensor | None = None
     _logged_step = 0
+    _short_cut = False
+    """Whether automatic optimisation is off for this fit, because it would make no difference."""
 
     @takes(ModuleSettings)
     def __init__(self, **settings: Any) -> None:
@@ -116,10 +118,10 @@ class LDRModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """It adds none. This is the first hook that sees the Trainer, and so checks it."""
         point = self._settings.hyperposterior == "point"
-        if self.hparams.get("hyperposterior") != self._given.hyperposterior:
-            self._given, self.automatic_optimization = self._settings, point
+        if self._short_cut or self._settings.hyperposterior != self._given.hyperposterior:
+            self._given, self.automatic_optimization, self._short_cut = self._settings, point, False
         if self.trainer.state.fn == "fit":
-            optimisers.check_trainer(self.trainer, sampled=not point)
+            optimisation.check_trainer(self.trainer, sampled=not point)
         return []
 
     def configure_model(self) -> None:
@@ -161,16 +163,23 @@ class LDRModule(LightningModule):
         context, steps = hardware.context(self.trainer), self.trainer.estimated_stepping_batches
         data, self._logged_step = self._training_data, self.global_step
         self._loop = Loop(self._run, data, self._settings, context, self.global_step, steps)
-        optimisers.attach(self.trainer, self._loop, self._given.backbone)
+        optimisation.attach(self.trainer, self._loop, self._given.backbone)
+        if optimisation.needs_no_autograd(self.trainer, self._run, LDRModule):
+            self._short_cut = True
+            private.optimise(self, automatically=False)
 
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor | None:
         """A point estimate's loss, with the heads integrated out; or one step of the sampler."""
         loop, loss, step = self._loop, None, self.trainer.global_step + 1
-        if loop.run.point:
+        if loop.run.point and not self._short_cut:
             loss = loop.loss(batch)
             self._unreturned = loss if batch_idx is None else None
         else:
-            self.optimizers().step(lambda: loop.energy(batch))  # type: ignore[union-attr]
+            optimiser: Any = self.optimizers()
+            slope = optimiser.step(
+                lambda: loop.log_posterior(batch, optimiser.optimizer.position())
+            )
+            loss = slope.value.sum() / -loop.rows if loop.run.point else None
         due = is_logging_step(self.trainer, step) or step == loop.learner.schedule.steps
         if due and step != self._logged_step:  # once, however many batches the step has
             self._logged_step = step
@@ -188,11 +197,14 @@ class LDRModule(LightningModule):
         # A subclass of the first release called `training_step(batch)`, and had nothing to return.
         if self._unreturned is not None:
             self.backward(self._unreturned)
-        optimisers.drop_bad_gradients(optimizer)
+        optimisation.drop_bad_gradients(optimizer)
 
     def on_train_end(self) -> None:
         """Solve every task's head, which makes `fitted`."""
-        optimisers.detach(self.trainer)
+        optimisation.detach(self.trainer)
+        if self._short_cut:
+            self._short_cut = False
+            private.optimise(self, automatically=True)
         self._loop.end()
         del self._loop  # the final pass can use the memory of its graphs and gradients
         self._solve_heads(self._training_data)
@@ -236,6 +248,7 @@ class LDRModule(LightningModule):
         if self._is_fitting and self._training_data.follow(likelihood):
             self._stage = NoRun().on(self._training_data, self._settings)
         self._restore(checkpoint)
+        private.count_steps_for_any_optimisation(checkpoint)
         if self._is_fitting:
             self._size_batches()  # for the device that the run began on
 

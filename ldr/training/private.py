@@ -28,8 +28,16 @@ def spawns(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_start_method", "popen") != "popen"
 
 
+def optimise(module: LightningModule, automatically: bool) -> None:
+    """Change the way in the middle of a fit. Lightning counts each way's steps apart."""
+    loop, step = module.trainer.fit_loop.epoch_loop, module.global_step
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.manual_optimization.optim_step_progress.total.completed = step
+    module.automatic_optimization = automatically
+
+
 def count_steps_for_any_optimisation(checkpoint: dict[str, Any]) -> None:
-    """Lightning counts manual and automatic steps apart, and resumes from one of the counts."""
+    """The same for a checkpoint, which may be resumed in another way than it was written in."""
     if progress := checkpoint.get("loops", {}).get("fit_loop"):
         automatic = progress["epoch_loop.automatic_optimization.optim_progress"]["optimizer"][
             "step"

@@ -30,16 +30,16 @@ class Learner:
     context: DistributedContext = SINGLE_PROCESS
 
 
-def log_prior(
-    learner: Learner, position: Float[Tensor, "c p"]
+def with_prior(
+    learner: Learner, position: Float[Tensor, "c p"], evidence: Float[Tensor, " c"]
 ) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"]]:
-    """With the evidence of any earlier tasks; and its gradient."""
-    gradient = torch.mul(learner.prior.precision, position).neg_()
-    value = 0.5 * torch.linalg.vecdot(gradient, position)
+    """The log posterior for this evidence, and the pull that the prior takes off its gradient."""
+    pull = learner.prior.precision * position
+    value = torch.sub(evidence, torch.linalg.vecdot(pull, position), alpha=0.5)
     if learner.earlier:
-        evidence, slope = learner.earlier.evidence(position)
-        value, gradient = value + evidence, gradient + slope
-    return value, gradient
+        earlier, slope = learner.earlier.evidence(position)
+        value, pull = value + earlier, pull - slope
+    return value, pull
 
 
 def log_posterior(
@@ -47,8 +47,8 @@ def log_posterior(
 ) -> tuple[Float[Tensor, " c"], Float[Tensor, "c p"], Diagnostics]:
     """Each chain's log posterior with the heads integrated out (eq. 43), and its gradient."""
     gradient, diagnostics = evidence_gradient(learner.prior, position, batch)
-    value, pull = log_prior(learner, position)
-    return diagnostics.evidence + value, gradient + pull, diagnostics
+    value, pull = with_prior(learner, position, diagnostics.evidence)
+    return value, gradient - pull, diagnostics
 
 
 def evaluate(

@@ -6,6 +6,7 @@ keys.json         each command's settings; those of `train` after the first are 
 *.pickle          a model with a custom LDR, one of images, and both estimators
 module.pickle     a fitted module that went on from `init`, its data, their answers, and a new one
 predictions.csv   of the same runs left to finish, and of the pickles
+point/            checkpoints and predictions of point estimates, stopped in the same way
 """
 
 import inspect
@@ -91,6 +92,17 @@ def test_an_unfinished_checkpoint_resumes(name, rows):
     fitter.fit(module, ldr.TaskDataModule(rows), ckpt_path=path, weights_only=True)
     assert fitter.global_step == 20 and module.fitted.settings["solver_steps"] == 3
     assert_predicts(module.fitted, name, rows, tolerance=0.02)
+
+
+@pytest.mark.parametrize("name", ["tanh", "custom", "frozen"])
+def test_an_unfinished_point_estimate_resumes_with_its_moments(name):
+    backbones = {"custom": custom(), "frozen": custom().requires_grad_(False).eval()}
+    path, backbone = SAVED / "point" / f"{name}.ckpt", backbones.get(name)
+    module, fitter = ldr.LDRModule.load_from_checkpoint(path, backbone=backbone), trainer(20)
+    fitter.fit(module, ldr.TaskDataModule(BINARY, batch_rows=12), ckpt_path=path, weights_only=True)
+    expected = pd.read_csv(SAVED / "point" / "predictions.csv")[name]
+    assert fitter.global_step == 20
+    np.testing.assert_allclose(module.fitted.predict(BINARY)["prediction"], expected, atol=1e-3)
 
 
 def test_a_finished_checkpoint_holds_its_model():

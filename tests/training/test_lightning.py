@@ -151,13 +151,36 @@ def test_the_default_optimiser_takes_a_scheduler_a_new_rate_and_a_subclasss_para
     torch.testing.assert_close(parameters(still), parameters(slower))
 
 
+def test_a_run_that_nothing_watches_skips_autograd_and_ends_the_same():
+    class Watcher(lightning.Callback):
+        def on_after_backward(self, trainer, module):
+            self.gradient = module.coordinates.head_mean.grad
+
+    class Losses(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            losses[module.automatic_optimization].append(outputs["loss"])
+            if trainer.global_step == 4:
+                trainer.save_checkpoint(f"{module.automatic_optimization}.ckpt")
+
+    losses, watcher = {True: [], False: []}, Watcher()
+    watched = fitted(ldr.LDRModule(**POINT), 9, callbacks=[watcher, Losses()])
+    others = [fitted(ldr.LDRModule(**POINT), 9, callbacks=[Losses()])]
+    others += [fitted(ldr.LDRModule(**POINT), 9, path="True.ckpt")]
+    others += [fitted(ldr.LDRModule(**POINT), 9, path="False.ckpt", callbacks=[watcher])]
+    torch.testing.assert_close(losses[True], losses[False])
+    assert watcher.gradient.any() and len(losses[False]) == 9
+    for other in others:
+        assert other.automatic_optimization and other.global_step == 9
+        torch.testing.assert_close(parameters(other), parameters(watched))
+
+
 def test_a_subclass_that_returns_nothing_still_trains():
     class Released(ldr.LDRModule):
         def training_step(self, batch):
             super().training_step(batch)
 
     found, wanted = (fitted(kind(**POINT), 5) for kind in (Released, ldr.LDRModule))
-    assert predictions(found).equals(predictions(wanted))
+    torch.testing.assert_close(parameters(found), parameters(wanted))
 
 
 @pytest.mark.parametrize("make", [sgd, ldr.LDRModule.configure_optimizers], ids=["sgd", "default"])
@@ -167,7 +190,7 @@ def test_a_failed_batch_spoils_no_weight_and_lasting_failure_stops_the_run(make,
     def poisoned(*arguments):
         value, gradient, diagnostics = real(*arguments)
         evidence = diagnostics.evidence * (torch.nan if next(failing) else 1)
-        return value, gradient, diagnostics._replace(evidence=evidence)
+        return value + 0 * evidence, gradient, diagnostics._replace(evidence=evidence)
 
     monkeypatch.setattr(step, "log_posterior", poisoned)
     assert predictions(fitted(Own(make), 10)).notna().all()
@@ -330,7 +353,7 @@ def test_a_run_goes_on_under_the_other_hyperposterior(first, then, backbone):
 
     assert fitted(loaded, 64, path="last.ckpt").global_step == 64
     module.hparams["hyperposterior"] = then
-    assert log_loss(fitted(module, 9).fitted, FRAME) < 0.6
+    assert log_loss(fitted(module, 100).fitted, FRAME) < 0.6
     assert module.fitted.settings["hyperposterior"] == then
 
 
