@@ -67,8 +67,9 @@ def loaders(given: argparse.Namespace, split: str) -> dict[str, DataLoader]:
 
 
 def plain(encoder: Encoder, train: dict[str, DataLoader], epochs: int) -> Callable[..., Any]:
-    heads = nn.ModuleDict({task: nn.LazyLinear(1) for task in train})
-    groups = [{"params": encoder.parameters(), "lr": _RATE}, {"params": heads.parameters()}]
+    heads = {task: nn.LazyLinear(1) for task in train}
+    top = nn.ModuleList(heads.values())
+    groups = [{"params": encoder.parameters(), "lr": _RATE}, {"params": top.parameters()}]
     optimiser = torch.optim.AdamW(groups, 0.01, weight_decay=0)
     for _ in range(epochs):
         for task in np.random.default_rng(0).permutation(list(train)):
@@ -80,7 +81,7 @@ def plain(encoder: Encoder, train: dict[str, DataLoader], epochs: int) -> Callab
 
     @torch.no_grad()
     def predict(test: dict[str, DataLoader], folder: Path) -> Any:
-        torch.save([encoder.eval().state_dict(), heads.state_dict()], folder / "weights.pt")
+        torch.save([encoder.eval().state_dict(), top.state_dict()], folder / "weights.pt")
         logits = [heads[task](encoder(**x)) for task, loader in test.items() for x, _ in loader]
         return torch.cat(logits).squeeze(1).sigmoid().numpy()
 
@@ -89,6 +90,7 @@ def plain(encoder: Encoder, train: dict[str, DataLoader], epochs: int) -> Callab
 
 def fit(module: ldr.LDRModule, train: dict[str, DataLoader], epochs: int) -> Callable[..., Any]:
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet["enable_model_summary"] = False
     data = ldr.TaskDataModule.from_datasets(train, batch_rows=64)
     steps = epochs * data.stream.per_pass
     Trainer(accelerator="cpu", max_steps=steps, **quiet).fit(module, data)

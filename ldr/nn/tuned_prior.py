@@ -1,12 +1,11 @@
 """The prior on a `TunedEncoder`'s parameters, and the Laplace prior that they leave."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from ldr.likelihoods.base import Weights
 from ldr.nn.encoders.module import spread
@@ -16,12 +15,34 @@ from ldr.nn.laplace_prior import SavedLaplacePrior, signed
 from ldr.nn.prior import ModelPrior
 from ldr.ragged.batch import Batch
 
+_CACHED_NUMBERS = 1 << 18
+
 
 class _Gaussian(NamedTuple):
     centre: Tensor
     precision: Tensor
     information: Tensor
     """The part of the precision that earlier tasks gave."""
+
+
+class _LogDensity(torch.autograd.Function):
+    """Autograd would make five tensors of the weights' size, which takes longer than the sums."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, prior: _Gaussian) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.prior, rows = (
+            prior,
+            _CACHED_NUMBERS * len(torch.atleast_1d(weight)) // max(weight.numel(), 1) + 1,
+        )
+        tensors = torch.atleast_1d(torch.broadcast_tensors(weight, prior.centre, prior.precision))
+        parts = zip(*(x.split(rows) if weight.is_cpu else [x] for x in tensors), strict=True)
+        return -0.5 * torch.stack([(w - w0).square_().mul_(p).sum() for w, w0, p in parts]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return (ctx.prior.centre - weight).mul_(ctx.prior.precision * upstream), None
 
 
 class TunedPrior:
@@ -48,15 +69,12 @@ class TunedPrior:
             self._gaussians.append(gaussians)
 
     def log_density(self) -> Float[Tensor, " c"]:
-        """Up to a constant. `mse_loss` keeps no tensor of differences for the backward pass."""
+        """Up to a constant."""
         totals = [
-            sum(
-                (mse_loss(own[name], x.centre, reduction="none") * x.precision).sum()
-                for name, x in gaussians.items()
-            )
+            torch.stack([_LogDensity.apply(own[name], x) for name, x in gaussians.items()]).sum()
             for own, gaussians in zip(self.encoder.tuned, self._gaussians, strict=True)
         ]
-        return -0.5 * torch.stack(totals)  # type: ignore[arg-type]
+        return torch.stack(totals)
 
     def saved(self, information: Weights) -> SavedLaplacePrior:
         """For a model that is centred on the first restart, where it has no value or slope."""

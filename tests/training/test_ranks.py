@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -159,3 +160,43 @@ def test_two_ranks_end_with_one_model_under_every_likelihood():
         alone = solve(model.network, model.weights, outcome(name).dataset.train).packed
         assert first == second
         torch.testing.assert_close(model.heads.chunks[0](), alone, atol=1e-3, rtol=1e-3)
+
+
+class WithSGD(ldr.LDRModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.3)
+
+
+def point_estimates(using):
+    """The tanh network and a backbone, each under our optimiser and another."""
+    found = []
+    for kind, custom in product((ldr.LDRModule, WithSGD), (False, True)):
+        torch.manual_seed(0)
+        backbone = torch.nn.Linear(5, 2) if custom else None
+        module = kind(backbone=backbone, hyperposterior="point", chains=2)
+        trainer(6, **using()).fit(module, data())
+        found.append(module.fitted.weights)
+    return found
+
+
+def point_estimates_on_a_rank():
+    place = launcher.topology()
+    settings = partial(cluster.trainer_settings, place, "cpu")
+    torch.save(point_estimates(settings), f"points-{place.rank}")
+    own = [
+        torch.utils.data.TensorDataset(
+            torch.randn(4 + place.rank, 2), torch.arange(4 + place.rank) % 2
+        )
+    ]
+    with pytest.raises(ldr.LDRError, match="every process all of the data"):
+        trainer(1, **settings()).fit(ldr.LDRModule(), own)
+
+
+def test_two_ranks_find_the_point_estimate_of_two_accumulated_batches():
+    for child in [Child(point_estimates_on_a_rank, variables=torchrun(rank)) for rank in range(2)]:
+        status, printed = child.ended()
+        assert status == 0, printed
+    first, second = (torch.load(f"points-{rank}") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    alone = point_estimates(lambda: {"accumulate_grad_batches": 2})
+    torch.testing.assert_close(first, alone, atol=1e-4, rtol=0)
