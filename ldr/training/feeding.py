@@ -49,10 +49,8 @@ class Scored:
 
     def scores(self, model: FittedModel) -> tuple[dict[str, float], int]:
         """Over the rows of every rank, and how many those are."""
-        model, masks = (
-            replace(model, schema=self.schema),
-            _parts(self.examples.rows, self.schema, self.context),
-        )
+        model = replace(model, schema=self.schema)
+        masks = _parts(self.examples.rows, self.schema, self.context)
         parts = [score(model, self.examples.where(x), "", False).rows for x in masks if x.any()]
         metric = self.schema.likelihood.metric
         if self.schema.layout.exclusive:  # where a row's label is whether its class was found
@@ -66,12 +64,8 @@ class _Chunks:
     def __init__(
         self, stage: str, given: Any, schema: Callable[[], Schema], context: DistributedContext
     ) -> None:
-        self.split, self.given, self.schema, self.context = (
-            _SPLITS.get(stage),
-            given,
-            schema,
-            context,
-        )
+        self.split = _SPLITS.get(stage)
+        self.given, self.schema, self.context = given, schema, context
 
     def __len__(self) -> int:
         return len(self._chunks)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -28,6 +29,11 @@ from ldr.training.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
+ENDLESS = sys.maxsize
+"""The steps of a run that only a callback ends."""
+
+_LARGE_BACKBONE = 5_000_000
+
 
 class Slope(NamedTuple):
     """Each chain's log posterior, and its gradient."""
@@ -48,18 +54,21 @@ class Loop:
         done: int,
         steps: float,
     ) -> None:
-        if not math.isfinite(steps) or steps < 0:
-            raise LDRError("The schedule needs an end. Give the Trainer max_steps or max_epochs.")
         if len(set(context.gather(data.dataset.train.offsets.tobytes()))) > 1:
             raise LDRError("Give every process all of the data. The module shares out the tasks.")
         position, encoder = run.position.detach(), run.network.encoder
         draws = min(settings.draws, _affordable_draws(run, settings.megabytes))
         schedule = Schedule(
-            steps=int(steps),
+            steps=int(steps) if 0 <= steps < math.inf else ENDLESS,
             sampled=not run.point,
             learning_rate=settings.learning_rate,
             draws=max(1, draws // len(position)),
         )
+        if schedule.sampled and encoder.custom and run.prior.size > _LARGE_BACKBONE:
+            log.warning(
+                f"Sampling {run.prior.size:,} weights takes many copies of them. To fine-tune a "
+                "large backbone, use hyperposterior=point."
+            )
         earlier = continuation.laplace_prior(data.init, data.dataset, run.prior, position)
         self.learner = step.Learner(run.prior, schedule, earlier, context)
         self._tuned_prior = continuation.tuned_prior(data.init, data.dataset, encoder)
@@ -149,9 +158,8 @@ class Loop:
         return (0 * diagnostics.evidence).sub_(1 / self.rows)
 
     def _arithmetic(self) -> AbstractContextManager[None]:
-        return (
-            tf32() if self._tuned_prior and not self.run.network.encoder.custom else nullcontext()
-        )
+        built_in = self._tuned_prior and not self.run.network.encoder.custom
+        return tf32() if built_in else nullcontext()
 
     def _note(self, diagnostics: Diagnostics, batch: Batch) -> None:
         self.run.batches, self.run.model = self.run.batches + 1, None

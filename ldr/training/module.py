@@ -13,11 +13,13 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
+from ldr.errors import LDRError
 from ldr.fitted.model import FittedModel
 from ldr.nn.encoders import check_backbone
 from ldr.nn.network import Network
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
+from ldr.ragged.packing import Inputs
 from ldr.settings import ModuleSettings, takes
 from ldr.training import conversion, feeding, hardware, optimisation, optimisers, pickles, private
 from ldr.training.datamodule import TaskDataModule
@@ -80,10 +82,8 @@ class LDRModule(LightningModule):
         super().__setstate__(state)
         if "_stage" not in state:  # pickled by the first release
             self._given, checkpoint = pickles.take_first_release(self)
-            self._stage, self.automatic_optimization = (
-                NoRun(),
-                self._given.hyperposterior == "point",
-            )
+            self._stage = NoRun()
+            self.automatic_optimization = self._given.hyperposterior == "point"
             if checkpoint:
                 self._restore(checkpoint)
                 self.load_state_dict(checkpoint["state_dict"], strict=False)
@@ -102,18 +102,17 @@ class LDRModule(LightningModule):
         """The network that this module trains on that data."""
         return network_for(data, self._settings)
 
-    def forward(self, inputs: Any) -> Tensor:
-        """[rows, features] under the current weights, with those of any chains side by side.
+    def forward(self, inputs: Batch | Inputs) -> Tensor:
+        """The LDR's [rows, features] for a training batch, or for inputs as a loader yields them.
 
-        The inputs are a batch's `inputs`, or what a loader yields.
+        Those of several chains stand side by side.
         """
-        encoder, position = self._run.network.encoder, self._run.position
-        rows = self._run.given_encoder.as_rows(inputs).to(position)
-        return (
-            encoder(self._run.prior.weights(position), rows, self.training)
-            .transpose(0, 1)
-            .flatten(1)
+        run, position = self._run, self._run.position
+        rows = inputs.inputs if isinstance(inputs, Batch) else run.given_encoder.as_rows(inputs)
+        features = run.network.encoder(
+            run.prior.weights(position), rows.to(position), self.training
         )
+        return features.transpose(0, 1).flatten(1)
 
     def configure_callbacks(self) -> list[Callback]:
         """It adds none. This is the first hook that sees the Trainer, and so checks it."""
@@ -134,6 +133,12 @@ class LDRModule(LightningModule):
         hardware.check(self.trainer)
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
+            if (
+                isinstance(self._stage, NoRun)
+                and hasattr(self, "backbone")
+                and self._given.backbone is None
+            ):
+                raise LDRError("Pass your backbone on, as in super().__init__(backbone=network).")
             device = self.trainer.strategy.root_device
             run = self._stage.on(self._training_data, self._settings)
             self._adopt(conversion.as_set(run, self._settings))
@@ -176,9 +181,8 @@ class LDRModule(LightningModule):
             self._unreturned = loss if batch_idx is None else None
         else:
             optimiser: Any = self.optimizers()
-            slope = optimiser.step(
-                lambda: loop.log_posterior(batch, optimiser.optimizer.position())
-            )
+            position = optimiser.optimizer.position()
+            slope = optimiser.step(lambda: loop.log_posterior(batch, position))
             loss = slope.value.sum() / -loop.rows if loop.run.point else None
         due = is_logging_step(self.trainer, step) or step == loop.learner.schedule.steps
         if due and step != self._logged_step:  # once, however many batches the step has
@@ -273,7 +277,7 @@ class LDRModule(LightningModule):
         if not self._is_fitting or trainer.state.stopped:
             return False
         keepers = (x for x in trainer.checkpoint_callbacks if isinstance(x, ModelCheckpoint))
-        last = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches
+        last = trainer.should_stop or 0 <= trainer.estimated_stepping_batches <= trainer.global_step
         return last or any(keeper.monitor for keeper in keepers)
 
     @property

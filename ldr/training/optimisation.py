@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from ldr.errors import LDRError
 from ldr.nn.encoders.tuned import TunedEncoder
-from ldr.training.loop import Loop
+from ldr.training.loop import ENDLESS, Loop
 from ldr.training.optimisers import USE_POINT, Dynamics, Langevin, PriorAdam
 from ldr.training.run import Run
 
@@ -49,6 +49,10 @@ def attach(trainer: Trainer, loop: Loop, given_backbone: object) -> None:
     for optimiser in trainer.optimizers:
         if isinstance(optimiser, Dynamics):
             optimiser.loop = loop
+            if loop.learner.schedule.steps == ENDLESS:
+                raise LDRError(
+                    "The schedule needs an end. Give the Trainer max_steps or max_epochs."
+                )
 
 
 def needs_no_autograd(trainer: Trainer, run: Run, stock: type[LightningModule]) -> bool:
@@ -88,14 +92,12 @@ def drop_bad_gradients(optimiser: Optimizer) -> None:
 
 
 def _check_parameters(trainer: Trainer, run: Run, given_backbone: object) -> None:
-    held = {
-        x for each in trainer.optimizers for group in each.param_groups for x in group["params"]
-    }
+    groups = (group for optimiser in trainer.optimizers for group in optimiser.param_groups)
+    held = {parameter for group in groups for parameter in group["params"]}
     given = given_backbone.parameters() if isinstance(given_backbone, nn.Module) else ()
-    copied = held.isdisjoint(run.network.encoder.exposed().parameters()) and held.intersection(
-        given
-    )
-    if copied or held.isdisjoint(run.as_module().parameters()):
+    copy = run.network.encoder.exposed().parameters()
+    only_the_original = held.intersection(given) and held.isdisjoint(copy)
+    if only_the_original or held.isdisjoint(run.as_module().parameters()):
         raise LDRError(
             "Make your optimiser in configure_optimizers, from self.parameters() or "
             "self.backbone.parameters(). What is trained is a copy of the backbone that you gave."

@@ -100,13 +100,11 @@ class PriorAdam(Dynamics):
             saved = self.loop.run.moments.pop(parameter, {})
             own |= {"spread": spread(parameter), **moments}
             own |= {k: x.to(parameter) if isinstance(x, Tensor) else x for k, x in saved.items()}
-        mass_rate, momentum_rate, step_rate = rates_at(
-            schedule, chains.step, torch.empty(0)
-        ).tolist()
+        rates = rates_at(schedule, chains.step, torch.empty(0))
+        mass_rate, momentum_rate, step_rate = rates.tolist()
         assert parameter.grad is not None
-        gradient = (
-            parameter.grad.to_dense().nan_to_num(0, 0, 0).mul_(-self.loop.rows * own["spread"])
-        )
+        gradient = parameter.grad.to_dense().nan_to_num(0, 0, 0)
+        gradient *= -self.loop.rows * own["spread"]  # of the log posterior, in prior s.d.
         own["momentum"].lerp_(gradient, momentum_rate)
         own["mass"].lerp_(gradient.square_(), mass_rate)
         root = torch.sqrt(own["mass"], out=gradient).add_(ADAM_EPSILON)

@@ -103,7 +103,7 @@ def test_inputs_in_a_mapped_file_give_the_same_model_and_leave_nothing(monkeypat
     frame = table()
     expected = fit(frame, steps=5).fitted.predict(frame)
     monkeypatch.setattr(storage, "_LARGEST_IN_MEMORY", 100)
-    monkeypatch.setattr(storage, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(storage, "scratch_folder", lambda: tmp_path)
     assert isinstance(storage.allocate(100, 3).base, np.memmap)
     assert fit(frame, steps=5).fitted.predict(frame).equals(expected) and not any(
         tmp_path.iterdir()
@@ -113,6 +113,6 @@ def test_inputs_in_a_mapped_file_give_the_same_model_and_leave_nothing(monkeypat
 def test_without_a_disk_they_stay_in_memory(monkeypatch, caplog):
     expected = prepared(table()).train.inputs
     monkeypatch.setattr(storage, "_LARGEST_IN_MEMORY", 100)
-    monkeypatch.setattr(storage, "_folder", lambda: Path("absent"))
+    monkeypatch.setattr(storage, "scratch_folder", lambda: Path("absent"))
     assert torch.equal(prepared(table()).train.inputs, expected)
     assert "TMPDIR" in caplog.text

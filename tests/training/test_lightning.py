@@ -248,6 +248,20 @@ def test_an_optimiser_of_the_backbone_that_was_given_is_refused():
         fitted(Own(lambda _: torch.optim.SGD(given.parameters(), 0.1), backbone=given))
 
 
+def test_only_your_own_optimiser_can_do_without_an_end():
+    endless = {"max_epochs": -1, "max_time": {"milliseconds": 1}}
+    assert predictions(fitted(Own(sgd), -1, **endless)).notna().all()
+    with pytest.raises(ldr.LDRError, match="needs an end"):
+        fitted(ldr.LDRModule(**POINT), -1, **endless)
+
+
+def test_a_backbone_that_is_not_passed_on_is_refused():
+    module = ldr.LDRModule()
+    module.backbone = network()
+    with pytest.raises(ldr.LDRError, match="Pass your backbone on"):
+        fitted(module)
+
+
 def test_the_seed_follows_seed_everything_unless_it_is_given(monkeypatch):
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")  # which is undone afterwards

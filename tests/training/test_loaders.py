@@ -117,6 +117,8 @@ def test_plain_tensors_and_read_once_are_not_read_again():
     assert once["a"].reads == 12
     plain = ldr.TaskDataModule.from_datasets(each(lambda rows: DataLoader(rows, 4)))
     assert plain.dataset.train.inputs.equal(X.flatten(0, 1))
+    with pytest.raises(ldr.LDRError, match="from_datasets"):
+        ldr.TaskDataModule(TENSORS)
 
 
 def stamped(items):
@@ -254,9 +256,13 @@ def test_the_backbone_gets_each_batch_as_it_was_padded():
     shapes, backbone = set(), Words()
     backbone.register_forward_pre_hook(lambda module, given: shapes.add(tuple(given[0].shape)))
     items = [(torch.ones(n, dtype=torch.long), n % 2) for n in [1, 2] * 4 + [7, 4]]
-    module = fit({"a": padding(lambda ids, y: (ids, y))(items)}, backbone=backbone)
+    batches = Batches()
+    module = fit({"a": padding(lambda ids, y: (ids, y))(items)}, 6, [batches], backbone=backbone)
     assert shapes == {(3, 2), (8, 2), (2, 7)}  # the first is a trial
     assert module(torch.ones(5, 11, dtype=torch.long)).shape == (5, 3)
+    assert module(batches.seen[0]).shape == (10, 3)
+    with pytest.raises(ldr.LDRError, match="a whole training batch"):
+        module(batches.seen[0].inputs)
 
 
 def test_a_dict_of_fixed_shapes_is_its_tensors_side_by_side(from_tensors):
@@ -322,7 +328,7 @@ def test_a_frozen_encoder_sees_each_augmented_row_and_cannot_be_unfrozen():
         fit(TENSORS, callbacks=[Unfreeze()], backbone=Frozen(), hyperposterior="point")
 
 
-CAP, WIDTH, TASKS = 400 << 20, 1 << 14, 600
+CAP, WIDTH, TASKS = 200 << 20, 1 << 14, 300
 
 
 class Large(IterableDataset):
@@ -346,7 +352,7 @@ def under_a_cap(lone):
 
     def run(tasks):
         data = DataLoader(Large(range(tasks)), 32) if lone else [Large([x]) for x in range(tasks)]
-        module = fit(data, 90, backbone=First(2, 2), hyperposterior="point", draws=24)
+        module = fit(data, 50, backbone=First(2, 2), hyperposterior="point", draws=24)
         return module, trainer(1).test(module, data, verbose=False)[0]
 
     run(2)  # which loads the libraries

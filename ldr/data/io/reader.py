@@ -21,7 +21,7 @@ from ldr.data.io import arrow, delimited, workbook
 from ldr.data.io.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
 from ldr.data.io.header import named_columns, without_subheadings
 from ldr.data.io.images import ImageSize, holds_images, read_images
-from ldr.data.io.loaders import Samples
+from ldr.data.io.loaders import Samples, is_samples
 from ldr.data.io.text import read_text
 from ldr.data.numbers import decimal_mark
 from ldr.data.table import Table, column_key
@@ -74,6 +74,8 @@ def _read(
 ) -> Table:
     if isinstance(source, Table):
         return source
+    if is_samples(source):
+        raise LDRError("For Datasets and DataLoaders, use TaskDataModule.from_datasets.")
     if isinstance(source, Mapping | np.ndarray | Tensor):
         return from_arrays(source if isinstance(source, Mapping) else {INPUTS: source}, "the data")
     if not is_table(source):

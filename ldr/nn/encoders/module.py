@@ -168,9 +168,15 @@ class ModuleEncoder(Encoder):
             )
 
     def as_rows(self, inputs: Any) -> Tensor:
-        packed = isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim == 2
-        if not self.packing or packed:
+        if not self.packing:
             return super().as_rows(inputs)
+        given = Packing.of(inputs)
+        if not self.packing.accepts(given) or given.dtypes.count(
+            "float"
+        ) > self.packing.dtypes.count("float"):
+            raise LDRError(
+                f"Give a whole training batch, or {self.packing.describe()} as in training."
+            )
         return torch.from_numpy(self.packing.pack([self.packing.fields(inputs)]))
 
     def exposed(self) -> nn.Module:
