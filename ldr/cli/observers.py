@@ -74,13 +74,23 @@ def _monitoring(kind: type, monitor: str = "val/log_loss", **settings: Any) -> A
 
 
 class _Monitors(Callback):
-    """Names a validation score that is never logged, before Lightning fails on it."""
+    """Names a score that is never logged, before Lightning fails on it."""
 
     def __init__(self, monitors: dict[str, str]) -> None:
         self.monitors = monitors
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
-        logged = [name for name in trainer.callback_metrics if name.startswith("val/")]
-        for key, monitor in self.monitors.items():
-            if monitor not in trainer.callback_metrics and not monitor.startswith("train/"):
-                raise LDRError(f"{key} monitors {monitor}, but the scores are {listing(logged)}.")
+        self._check(trainer, self.monitors)
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not trainer.should_stop:  # which may be before anything is logged
+            self._check(
+                trainer, {k: x for k, x in self.monitors.items() if not x.startswith("val/")}
+            )
+
+    def _check(self, trainer: Trainer, monitors: dict[str, str]) -> None:
+        logged = list(trainer.callback_metrics)
+        scores = [name for start in ("val/", "train/") for name in logged if name.startswith(start)]
+        for key, monitor in monitors.items():
+            if monitor not in logged:
+                raise LDRError(f"{key} monitors {monitor}, but the scores are {listing(scores)}.")

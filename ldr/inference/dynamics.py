@@ -52,15 +52,26 @@ class Schedule:
     learning_rate: float
     draws: int = 1
     """From each chain."""
+    expected_steps: int | None = None
+    """If the run may be stopped early, the length for which the sampler's start is laid out."""
 
     @property
     def optimising(self) -> int:
         """The steps that Adam takes."""
-        return math.ceil(_OPTIMISING * self.steps) if self.sampled else self.steps
+        return math.ceil(_OPTIMISING * self._expected) if self.sampled else self.steps
+
+    @property
+    def settled(self) -> int:
+        """The steps after which the sampler's positions are fit to be draws."""
+        return math.ceil(_BURN_IN * self._expected)
+
+    @property
+    def _expected(self) -> int:
+        return min(self.steps, self.expected_steps or self.steps)
 
     @property
     def burn_in(self) -> int:
-        """The steps before any draw is kept, Adam's included."""
+        """The steps before any draw is kept for good, Adam's included."""
         return math.ceil(_BURN_IN * self.steps)
 
     def keeps(self, step: int) -> bool:
@@ -123,7 +134,7 @@ def _rates(schedule: Schedule, device: torch.device, dtype: torch.dtype) -> Tens
     averaging = (1 - decays) / (1 - decays ** (step + 1))  # free of start-up bias
     cosine = (1 + torch.cos(math.pi * step / schedule.optimising)) / 2
     rates = torch.cat([averaging, cosine * schedule.learning_rate / _FIRST_STEP], dim=1)
-    for start, (mass, size) in ((schedule.optimising, _ADAPTING), (schedule.burn_in, _SETTLED)):
+    for start, (mass, size) in ((schedule.optimising, _ADAPTING), (schedule.settled, _SETTLED)):
         rates[max(start, schedule.optimising) :] = step.new_tensor([mass, 0, size])
     return rates.to(device, dtype)
 

@@ -38,7 +38,7 @@ class Packing:
         """The one that suits this batch of tensors or arrays."""
         container, named = _named(inputs)
         names = sorted(named) if container == "dict" else list(named)
-        arrays = [_array(named[name]) for name in names]
+        arrays = [_array(name, named[name]) for name in names]
         dtypes = [x.dtype.name if x.dtype.name in _INTEGERS else "float" for x in arrays]
         return cls(container, names, dtypes, [list(array.shape[1:]) for array in arrays])
 
@@ -75,7 +75,7 @@ class Packing:
     def fields(self, inputs: Any) -> Fields:
         """The tensors of a batch of inputs."""
         named = _named(inputs)[1]
-        return tuple(_array(named[name]) for name in self.names)
+        return tuple(_array(name, named[name]) for name in self.names)
 
     def pack(self, batches: Sequence[Fields]) -> NDArray[np.float32]:
         """[rows, as many numbers as the longest needs]."""
@@ -136,10 +136,10 @@ def _named(inputs: Any) -> tuple[str, dict[str, Any]]:
     return "tensor", {"x": inputs}
 
 
-def _array(value: Any) -> NDArray:
+def _array(name: str, value: Any) -> NDArray:
     if isinstance(value, Tensor):
         value = value.detach().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or not value.ndim:
-        raise TypeError(f"it has a {type(value).__name__} where a tensor of rows should be")
+        raise TypeError(f"{name!r} is a {type(value).__name__}")
     return value

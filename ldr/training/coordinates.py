@@ -68,6 +68,13 @@ class FlatView:
                 parts[place] = gradient.reshape_as(parts[place])
         return torch.cat(parts, 1)
 
+    def unless_frozen(self, gradient: Float[Tensor, "c p"]) -> Float[Tensor, "c p"]:
+        """With zeros for any parameter that requires no gradient, as autograd would leave it."""
+        for place, parameter in self.parameters.items():
+            if not parameter.requires_grad:
+                gradient.split_with_sizes(self._sizes, 1)[place].zero_()
+        return gradient
+
     def attach(self, loss: Tensor, gradient: Float[Tensor, "c p"]) -> Tensor:
         """The loss, for which autograd will give the parameters this gradient."""
         return _KnownGradient.apply((self, loss, gradient), *self.parameters.values())

@@ -141,6 +141,11 @@ def training_data(trainer: Trainer, seed: int) -> TaskDataModule:
         raise LDRError(
             "Give Trainer.fit a TaskDataModule, or a Dataset or DataLoader for each task."
         )
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+        raise LDRError(
+            "The tasks and their numbers of rows stay the same through a run, so the loaders "
+            "cannot be reloaded. They are read afresh in every pass anyway."
+        )
     if is_table(train):
         data = TaskDataModule(train, seed=seed)
     else:

@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from jaxtyping import Float
+from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, Timer
 from torch import Tensor
 
 from ldr.errors import LDRError
 from ldr.inference.arithmetic import tf32
-from ldr.inference.distributed import DistributedContext
 from ldr.inference.dynamics import Schedule, State
 from ldr.inference.graphs import CudaRecorder, Graphs
 from ldr.memory import memory_advice
@@ -20,7 +21,7 @@ from ldr.nn.gradient import Diagnostics, weighted_evidence
 from ldr.nn.store import HeadSizes
 from ldr.ragged.batch import Batch
 from ldr.settings import ModuleSettings
-from ldr.training import continuation, hardware, step
+from ldr.training import continuation, defaults, hardware, step
 from ldr.training.coordinates import Coordinates, FlatView
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.monitor import Monitor
@@ -43,27 +44,16 @@ class Slope(NamedTuple):
 
 
 class Loop:
-    """What exists only while a run trains, from step `done` to step `steps`."""
+    """What exists only while a run trains."""
 
     def __init__(
-        self,
-        run: Run,
-        data: TaskDataModule,
-        settings: ModuleSettings,
-        context: DistributedContext,
-        done: int,
-        steps: float,
+        self, run: Run, data: TaskDataModule, settings: ModuleSettings, trainer: Trainer
     ) -> None:
+        context, done = hardware.context(trainer), trainer.global_step
         if len(set(context.gather(data.dataset.train.offsets.tobytes()))) > 1:
             raise LDRError("Give every process all of the data. The module shares out the tasks.")
         position, encoder = run.position.detach(), run.network.encoder
-        draws = min(settings.draws, _affordable_draws(run, settings.megabytes))
-        schedule = Schedule(
-            steps=int(steps) if 0 <= steps < math.inf else ENDLESS,
-            sampled=not run.point,
-            learning_rate=settings.learning_rate,
-            draws=max(1, draws // len(position)),
-        )
+        schedule = _schedule(run, data, settings, trainer)
         if schedule.sampled and encoder.custom and run.prior.size > _LARGE_BACKBONE:
             log.warning(
                 f"Sampling {run.prior.size:,} weights takes many copies of them. To fine-tune a "
@@ -121,11 +111,16 @@ class Loop:
     def end(self) -> None:
         """Say so, if the sampler was stopped too soon to have sampled."""
         schedule, done = self.learner.schedule, self.run.trajectory.state.step
-        if schedule.sampled and done <= schedule.burn_in < schedule.steps:
+        if schedule.sampled and done <= schedule.settled < schedule.steps:
+            sampled = done > schedule.optimising
             log.warning(
-                f"Training stopped at step {done:,}, within the {schedule.burn_in:,} of the "
-                "sampler's burn-in, so the draws are recent weights and may understate the "
-                "uncertainty. A lower max_steps shortens the burn-in."
+                f"Training stopped at step {done:,}, within the sampler's burn-in of "
+                f"{schedule.settled:,}. The draws are recent weights, and "
+                + (
+                    "may understate their uncertainty."
+                    if sampled
+                    else "have none of their uncertainty."
+                )
             )
 
     @contextmanager
@@ -164,6 +159,22 @@ class Loop:
     def _note(self, diagnostics: Diagnostics, batch: Batch) -> None:
         self.run.batches, self.run.model = self.run.batches + 1, None
         self.monitor.add(diagnostics, len(batch.inputs) * self.learner.context.size)
+
+
+def _schedule(
+    run: Run, data: TaskDataModule, settings: ModuleSettings, trainer: Trainer
+) -> Schedule:
+    steps, draws = trainer.estimated_stepping_batches, _affordable_draws(run, settings.megabytes)
+    # With these the steps are only an upper bound, and a share of that could be the whole run.
+    may_stop = any(isinstance(x, EarlyStopping | Timer) for x in trainer.callbacks)  # type: ignore[attr-defined]
+    usual = defaults.steps(data.stream, run.network, trainer.world_size, run.sized_for)
+    return Schedule(
+        steps=int(steps) if 0 <= steps < math.inf else ENDLESS,
+        sampled=not run.point,
+        learning_rate=settings.learning_rate,
+        draws=max(1, min(settings.draws, draws) // len(run.position)),
+        expected_steps=usual if may_stop else None,
+    )
 
 
 def _affordable_draws(run: Run, megabytes: float) -> int:

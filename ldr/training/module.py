@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,8 @@ import pandas as pd
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities.parsing import collect_init_args
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
 from ldr.errors import LDRError
 from ldr.fitted.model import FittedModel
@@ -21,11 +21,12 @@ from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.ragged.packing import Inputs
 from ldr.settings import ModuleSettings, takes
-from ldr.training import conversion, feeding, hardware, optimisation, optimisers, pickles, private
+from ldr.training import conversion, feeding, hardware, optimisers, pickles, private, refusals
 from ldr.training.datamodule import TaskDataModule
+from ldr.training.hyperparameters import Hyperparameters
 from ldr.training.loop import Loop
-from ldr.training.monitor import is_logging_step, publish
 from ldr.training.run import NoRun, Run, network_for
+from ldr.training.stepping import Stepping
 from ldr.training.validation import HeldOut
 
 log = logging.getLogger(__name__)
@@ -39,37 +40,31 @@ class LDRModule(LightningModule):
     With `hyperposterior="point"` it is an ordinary module, which takes your optimiser.
     """
 
-    _loop: Loop
-    _fixed: frozenset[str] = frozenset()
-    """The settings that a subclass supplies itself, and so is not given when it is loaded."""
-    _unreturned: Tensor | None = None
-    _logged_step = 0
-    _short_cut = False
-    """Whether automatic optimisation is off for this fit, because it would make no difference."""
+    _stepping: Stepping | None = None
 
     @takes(ModuleSettings)
     def __init__(self, **settings: Any) -> None:
         """A `backbone` may be any module that maps rows to [rows, k]. It is copied, not changed."""
         super().__init__()
-        self._given = given = ModuleSettings(**settings)
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        self._arguments = Hyperparameters.saved_on(self, settings, caller)
+        given = self._arguments.given
         check_backbone(given.backbone)
         # Not refused, because released programs and grid searches pass these together.
         for sentence in given.idle():
             log.warning(sentence)
-        self.hparams.update(vars(given))
-        # This adds the arguments of a subclass, which Lightning finds in the frames above.
-        caller = getattr(inspect.currentframe(), "f_back", None)
-        self.save_hyperparameters(ignore="backbone", frame=caller)
-        # A checkpoint holds no code, so a custom module is no hyperparameter.
-        self.hparams["backbone"] = None if isinstance(given.backbone, nn.Module) else given.backbone
-        if caller and (subclasses := collect_init_args(caller, [], True, (type(self),))):
-            self._fixed = frozenset(settings.keys() - subclasses[-1].keys())
         self.automatic_optimization = given.hyperposterior == "point"
         self.progress: Progress | None = None
         """Told how far the final pass has come."""
         self.checkpoints_hold_model = True
-        """Whether one from the end of training has the heads too, and so waits for them."""
+        """Whether one that may be the last or the best has the heads too, and so waits for them."""
         self._stage: NoRun | Run = NoRun()
+
+    def __getattr__(self, name: str) -> Any:
+        """A callback such as `BackboneFinetuning` asks for the backbone before `setup`."""
+        if name == "backbone" and isinstance(vars(self).get("_stage"), NoRun):
+            LDRModule.configure_model(self)
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Lightning notes each hook's name, and `nn.Module`'s checks would slow a step by 8%."""
@@ -81,9 +76,9 @@ class LDRModule(LightningModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_stage" not in state:  # pickled by the first release
-            self._given, checkpoint = pickles.take_first_release(self)
-            self._stage = NoRun()
-            self.automatic_optimization = self._given.hyperposterior == "point"
+            given, checkpoint = pickles.take_first_release(self)
+            self._arguments, self._stage = Hyperparameters(given, dict(self.hparams)), NoRun()
+            self.automatic_optimization = given.hyperposterior == "point"
             if checkpoint:
                 self._restore(checkpoint)
                 self.load_state_dict(checkpoint["state_dict"], strict=False)
@@ -96,7 +91,7 @@ class LDRModule(LightningModule):
     @property
     def steady(self) -> bool:
         """While training, whether recent losses were mostly finite. It waits for the device."""
-        return self._loop.monitor.steady
+        return self._steps.loop.monitor.steady
 
     def architecture_for(self, data: TaskDataModule) -> Network:
         """The network that this module trains on that data."""
@@ -116,11 +111,13 @@ class LDRModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """It adds none. This is the first hook that sees the Trainer, and so checks it."""
-        point = self._settings.hyperposterior == "point"
-        if self._short_cut or self._settings.hyperposterior != self._given.hyperposterior:
-            self._given, self.automatic_optimization, self._short_cut = self._settings, point, False
-        if self.trainer.state.fn == "fit":
-            optimisation.check_trainer(self.trainer, sampled=not point)
+        settings, interrupted = self._settings, self._stepping
+        if interrupted or settings.hyperposterior != self._arguments.given.hyperposterior:
+            self.automatic_optimization = settings.hyperposterior == "point"
+        self._arguments = replace(self._arguments, given=settings, initial=dict(self.hparams))
+        self._stepping = None
+        if self._is_fitting and settings.hyperposterior == "sampled":
+            refusals.check_sampling(self.trainer)
         return []
 
     def configure_model(self) -> None:
@@ -133,11 +130,8 @@ class LDRModule(LightningModule):
         hardware.check(self.trainer)
         stage = getattr(stage, "value", stage)  # Lightning passes an enum
         if stage == "fit":
-            if (
-                isinstance(self._stage, NoRun)
-                and hasattr(self, "backbone")
-                and self._given.backbone is None
-            ):
+            stray = isinstance(self._stage, NoRun) and "backbone" in dict(self.named_children())
+            if stray and self._settings.backbone is None:
                 raise LDRError("Pass your backbone on, as in super().__init__(backbone=network).")
             device = self.trainer.strategy.root_device
             run = self._stage.on(self._training_data, self._settings)
@@ -165,52 +159,35 @@ class LDRModule(LightningModule):
 
     def on_train_start(self) -> None:
         """Lay out the schedule over the steps that the Trainer will take."""
-        context, steps = hardware.context(self.trainer), self.trainer.estimated_stepping_batches
-        data, self._logged_step = self._training_data, self.global_step
-        self._loop = Loop(self._run, data, self._settings, context, self.global_step, steps)
-        optimisation.attach(self.trainer, self._loop, self._given.backbone)
-        if optimisation.needs_no_autograd(self.trainer, self._run, LDRModule):
-            self._short_cut = True
-            private.optimise(self, automatically=False)
+        loop = Loop(self._run, self._training_data, self._settings, self.trainer)
+        refusals.check_optimisers(self.trainer, loop, self._settings.backbone)
+        self._stepping = Stepping(self, loop, LDRModule)
 
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor | None:
         """A point estimate's loss, with the heads integrated out; or one step of the sampler."""
-        loop, loss, step = self._loop, None, self.trainer.global_step + 1
-        if loop.run.point and not self._short_cut:
-            loss = loop.loss(batch)
-            self._unreturned = loss if batch_idx is None else None
-        else:
-            optimiser: Any = self.optimizers()
-            position = optimiser.optimizer.position()
-            slope = optimiser.step(lambda: loop.log_posterior(batch, position))
-            loss = slope.value.sum() / -loop.rows if loop.run.point else None
-        due = is_logging_step(self.trainer, step) or step == loop.learner.schedule.steps
-        if due and step != self._logged_step:  # once, however many batches the step has
-            self._logged_step = step
-            publish(self.trainer, step, loop.monitor.flush(loop.run.position.detach(), step))
-        return loss
+        # A subclass of the first release gave no `batch_idx`, and had no loss to return.
+        return self._steps.take(batch, may_be_dropped=batch_idx is None)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, under the conditions of the forward pass."""
-        self._unreturned = None
-        with self._loop.backward():
+        self._steps.differentiated()
+        with self._steps.loop.backward():
             super().backward(loss, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Your optimiser gets only finite gradients, since it cannot go back as ours do."""
-        # A subclass of the first release called `training_step(batch)`, and had nothing to return.
-        if self._unreturned is not None:
-            self.backward(self._unreturned)
-        optimisation.drop_bad_gradients(optimizer)
+        """Your optimiser gets only finite gradients."""
+        self._steps.before(optimizer)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """The sampler refuses a loss of yours."""
+        self._steps.check(outputs)
 
     def on_train_end(self) -> None:
         """Solve every task's head, which makes `fitted`."""
-        optimisation.detach(self.trainer)
-        if self._short_cut:
-            self._short_cut = False
-            private.optimise(self, automatically=True)
-        self._loop.end()
-        del self._loop  # the final pass can use the memory of its graphs and gradients
+        self._steps.loop.end()
+        self._steps.end()
+        self._stepping = None  # the final pass can use the memory of its graphs
+        self._run.outdate_if_moved()
         self._solve_heads(self._training_data)
 
     def on_fit_end(self) -> None:
@@ -240,10 +217,13 @@ class LDRModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the chains' state and, if this may be the one that is used, the model."""
-        if self.checkpoints_hold_model and self._run.needs_heads and self._may_be_chosen:
-            self._solve_heads(self._training_data)
-        checkpoint["ldr"] = self._run.to_checkpoint(self.checkpoints_hold_model)
-        for name in self._fixed:
+        run, wanted = self._run, self.checkpoints_hold_model
+        # A callback may have put other weights in it, such as their average.
+        with run.standing_at(checkpoint["state_dict"]) if self._is_fitting else nullcontext():
+            if wanted and self._may_be_chosen:
+                self._solve_heads(self._training_data)
+            checkpoint["ldr"] = run.to_checkpoint(wanted)
+        for name in self._arguments.supplied:
             checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).pop(name, None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -258,31 +238,39 @@ class LDRModule(LightningModule):
 
     @property
     def _settings(self) -> ModuleSettings:
-        """As given, with any later change to `hparams`."""
-        names = self.hparams.keys() & vars(self._given).keys() - {"backbone"}
-        return replace(self._given, **{name: self.hparams[name] for name in names})
+        return self._arguments.settings(self.hparams)
 
     @property
     def _training_data(self) -> TaskDataModule:
-        return feeding.training_data(self.trainer, self.hparams["seed"])
+        return feeding.training_data(self.trainer, self._settings.seed)
 
     @property
     def _is_fitting(self) -> bool:
-        return private.has_trainer(self) and self.trainer.state.fn == "fit"
+        if not private.has_trainer(self):
+            return False
+        return self.trainer.state.fn == "fit" and not self.trainer.state.stopped
 
     @property
     def _may_be_chosen(self) -> bool:
         """Whether a checkpoint is from the last step, or a callback is looking for the best."""
-        trainer = self.trainer
-        if not self._is_fitting or trainer.state.stopped:
+        if not self._is_fitting:
             return False
+        trainer = self.trainer
         keepers = (x for x in trainer.checkpoint_callbacks if isinstance(x, ModelCheckpoint))
         last = trainer.should_stop or 0 <= trainer.estimated_stepping_batches <= trainer.global_step
         return last or any(keeper.monitor for keeper in keepers)
 
     @property
     def _run(self) -> Run:
-        return self._stage if isinstance(self._stage, Run) else self._stage.fitted
+        if isinstance(self._stage, NoRun):
+            raise LDRError("This module takes its sizes from the data. Call Trainer.fit first.")
+        return self._stage
+
+    @property
+    def _steps(self) -> Stepping:
+        if self._stepping is None:
+            raise LDRError("Training has not begun. If you override on_train_start, call super().")
+        return self._stepping
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         run = self._stage.restored(checkpoint, self._settings)

@@ -51,6 +51,8 @@ class Langevin(Dynamics):
             raise LDRError(f"The sampler sets its own step size, so lr cannot change. {USE_POINT}")
         if parameter.grad is not None:
             raise LDRError(f"The sampler follows the model's posterior, and no loss. {USE_POINT}")
+        if not parameter.requires_grad:
+            raise LDRError(f"The sampler cannot freeze its position. {USE_POINT}")
         position, slope = self.position(), closure()
         parameter.data = loop.move(loop.learner.schedule, position, slope).last_finite
         return slope
@@ -71,7 +73,9 @@ class PriorAdam(Dynamics):
         loop, coordinates, position = self.loop, self.loop.coordinates, self.position()
         # The run ends where its loss is known to be finite, and so does not take its last move.
         last = loop.run.trajectory.state.step + 1 == loop.learner.schedule.steps
-        if not isinstance(slope, Slope):
+        if isinstance(slope, Slope):
+            slope = Slope(slope.value, coordinates.unless_frozen(slope.gradient))
+        else:
             # A loss that is not finite shows in its gradient.
             slope = Slope(torch.zeros_like(position[:, 0]), -loop.rows * coordinates.gradient())
             flat = set(coordinates.parameters.values())

@@ -32,12 +32,15 @@ _LEFTOVERS = ("inference", "_data", "_graphs", "_learner", "_monitor", "_ranks")
 def take_first_release(module: nn.Module) -> tuple[ModuleSettings, dict[str, Any] | None]:
     """Remove that release's fields. They give the settings and, if it has weights, a checkpoint."""
     fields = vars(module)
+    for name in ("_modules", "_parameters"):  # the pickle may hold a second module that shares them
+        fields[name] = dict(fields[name])
     for name in _LEFTOVERS:
         fields.pop(name, None)
     custom, structure, trajectory, model = (
         fields.pop(name) for name in ("_custom", "_structure", "_trajectory", "_fitted")
     )
     settings = ModuleSettings(**values(SimpleNamespace(**fields["_hparams"]), ModuleSettings))
+    settings.encoder = None  # which then can only have been a subclass's
     if custom:
         (settings.backbone,) = custom
     if structure is None:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -104,6 +106,7 @@ class Run:
         """The kind of device whose default batches it keeps, wherever it is resumed."""
         self.model: FittedModel | None = None
         """Made by `solve_heads`, and outdated by any further step."""
+        self._solved_at: list[float] | None = None
 
     @classmethod
     def from_checkpoint(
@@ -212,6 +215,29 @@ class Run:
         ):
             draws = draws or [self.position.detach()]  # anew, outside any inference mode
             self.model = finish(data, self.prior, draws, self.batches, settings, context, progress)
+        self._solved_at = self._sums()
+
+    def outdate_if_moved(self) -> None:
+        """Drop the `model`, if something other than a step has since changed the weights."""
+        if self.model and self._solved_at and self._solved_at != self._sums():
+            self.model = None
+
+    @contextmanager
+    def standing_at(self, state: dict[str, Tensor]) -> Iterator[None]:
+        """With the weights of this `state_dict` for a while, if they are not its own."""
+        holder = self.as_module()
+        own = holder.state_dict()
+        others = [k for k in own if k in state and state[k].data_ptr() != own[k].data_ptr()]
+        kept = {name: own[name].clone() for name in others}
+        holder.load_state_dict({name: state[name] for name in others}, strict=False)
+        try:
+            self.outdate_if_moved()
+            yield
+        finally:
+            holder.load_state_dict(kept, strict=False)
+
+    def _sums(self) -> list[float]:
+        return [float(x.detach().nansum()) for x in self.as_module().parameters()]
 
     def _check(self, structure: Structure) -> None:
         if structure | {"label": None} != self.structure | {"label": None}:  # `coding` covers it

@@ -146,10 +146,11 @@ def test_an_observer_that_cannot_work_is_refused_before_anything_is_written(word
     assert message in capsys.readouterr().err and not Path("run").exists()
 
 
-def test_a_score_that_is_not_logged_is_named(capsys):
-    words = ["callbacks=best", "callbacks.best.monitor=val/loss", "trainer.max_steps=4"]
+@pytest.mark.parametrize("score", ["val/loss", "train/loss"])
+def test_a_score_that_is_not_logged_is_named(score, capsys):
+    words = ["callbacks=best", f"callbacks.best.monitor={score}", "trainer.max_steps=4"]
     assert main([*QUIET, *words]) == 2
-    assert "monitors val/loss, but the scores are 'val/log_loss'" in capsys.readouterr().err
+    assert f"monitors {score}, but the scores are 'val/log_loss'" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ keys.json         each command's settings; those of `train` after the first are 
 *.pickle          a model with a custom LDR, one of images, and both estimators
 module.pickle     a fitted module that went on from `init`, its data, their answers, and a new one
 predictions.csv   of the same runs left to finish, and of the pickles
-point/            checkpoints and predictions of point estimates, stopped in the same way
+point/            checkpoints, a pickle and predictions of point estimates, stopped in the same way
 """
 
 import inspect
@@ -103,6 +103,18 @@ def test_an_unfinished_point_estimate_resumes_with_its_moments(name):
     expected = pd.read_csv(SAVED / "point" / "predictions.csv")[name]
     assert fitter.global_step == 20
     np.testing.assert_allclose(module.fitted.predict(BINARY)["prediction"], expected, atol=1e-3)
+
+
+def test_a_pickled_point_estimate_with_a_backbone_opens_whole():
+    module = pickle.loads((SAVED / "point" / "module.pickle").read_bytes())
+    expected = pd.read_csv(SAVED / "point" / "predictions.csv")["custom"]
+    np.testing.assert_allclose(module.fitted.predict(BINARY)["prediction"], expected, atol=1e-5)
+    torch.testing.assert_close(
+        module.backbone[1][0].weight,
+        module.fitted.weights["ldr.module.0.weight"][1],
+        atol=1e-3,
+        rtol=0,
+    )
 
 
 def test_a_finished_checkpoint_holds_its_model():

@@ -119,7 +119,7 @@ def test_token_ids_reach_an_embedding_as_integers():
         ({"a": TensorDataset(*torch.ones(2, 2, 2))}, "one label a row"),
         ({"a": DataLoader([(torch.ones(n), 1) for n in (1, 2)], 2)}, "vary in shape"),
         ({"a": [(None, 1)]}, "cannot be put into batches"),
-        ({"a": [({"text": "words"}, 1)]}, "Turn text into tensors"),
+        ({"a": [({"text": "words"}, 1)]}, "'text' is a list.*collate_fn"),
         ({"a": [({"x": 1.0}, 1)], "b": [({"y": 1.0}, 0)]}, "one form.*'x'.*'y'"),
         ({"a": [{"x": 1.0, "task": "b", "label": 1}]}, "a 'task' besides its own"),
         (DataLoader([(1.0, 2.0, "a", 1)]), r"must yield \(inputs, task, label\)"),

@@ -179,8 +179,23 @@ def test_a_subclass_that_returns_nothing_still_trains():
         def training_step(self, batch):
             super().training_step(batch)
 
-    found, wanted = (fitted(kind(**POINT), 5) for kind in (Released, ldr.LDRModule))
-    torch.testing.assert_close(parameters(found), parameters(wanted))
+    class PassesItOn(ldr.LDRModule):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx)
+
+    for settings in (POINT, {}):
+        kinds = ldr.LDRModule, Released, PassesItOn
+        wanted, *found = (parameters(fitted(kind(**settings), 5)) for kind in kinds)
+        torch.testing.assert_close(found, [wanted] * 2)
+
+
+def test_frozen_coordinates_stay():
+    class Freezing(lightning.Callback):
+        def on_fit_start(self, trainer, module):
+            module.coordinates.head_mean.requires_grad_(False)
+
+    module = fitted(ldr.LDRModule(**POINT), 5, callbacks=[Freezing()])
+    assert not module.coordinates.head_mean.any() and module.coordinates.head_scales.any()
 
 
 @pytest.mark.parametrize("make", [sgd, ldr.LDRModule.configure_optimizers], ids=["sgd", "default"])
@@ -208,6 +223,16 @@ class SetsTheRate(lightning.Callback):
         trainer.optimizers[0].param_groups[0]["lr"] = 1.0
 
 
+class ReturnsALoss(ldr.LDRModule):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.position.square().sum()
+
+
+class Freezes(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        next(module.backbone.parameters()).requires_grad_(False)
+
+
 class AddsALoss(ldr.LDRModule):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.position.sum())
@@ -223,6 +248,9 @@ class AddsALoss(ldr.LDRModule):
         (ldr.LDRModule(), {"accumulate_grad_batches": 2}, "cannot accumulate"),
         (ldr.LDRModule(), {"callbacks": [SetsTheRate()]}, "own step size"),
         (AddsALoss(), {}, "no loss"),
+        (ReturnsALoss(), {}, "no loss"),
+        (ldr.LDRModule(), {"callbacks": [callbacks.WeightAveraging()]}, "follow WeightAveraging"),
+        (ldr.LDRModule(backbone=network()), {"callbacks": [Freezes()]}, "cannot be frozen"),
     ],
 )
 def test_the_sampler_refuses_what_it_cannot_honour(module, using, message):
@@ -304,13 +332,17 @@ def test_the_best_checkpoint_predicts_and_changes_no_result(settings):
     assert "step=40" not in best.best_model_path and log_loss(early.fitted, FRAME) < 0.69
 
 
-@pytest.mark.parametrize(("stop", "warned"), [(20, True), (310, False)])
-def test_early_stopping_leaves_several_draws(stop, warned, caplog):
+@pytest.mark.parametrize(("stop", "warning"), [(20, "none of"), (200, "understate"), (400, None)])
+def test_early_stopping_leaves_several_draws(stop, warning, caplog):
     stopper = callbacks.EarlyStopping("val/auc", mode="max", stopping_threshold=0.0)
     using = {"callbacks": [stopper], "val_check_interval": stop, "check_val_every_n_epoch": None}
-    module = fit(WATCHED, 1000, using=using, draws=8)
-    assert module.global_step == stop and len(module.fitted.weights["head.mean"].unique(dim=0)) == 8
-    assert ("burn-in" in caplog.text) == warned
+    module = fit(WATCHED, 100_000, using=using, draws=8)
+    draws = module.fitted.weights["head.mean"]
+    assert module.global_step == stop and len(draws.unique(dim=0)) == 8
+    assert warning in caplog.text if warning else "burn-in" not in caplog.text
+    if stop > 130:  # where Adam ends in a run of the usual length
+        whole = fit(WATCHED, 1300, draws=8).fitted.weights["head.mean"]
+        assert draws.std(0).mean() > 0.5 * whole.std(0).mean()
 
 
 class Builder(ldr.LDRModule):
@@ -327,15 +359,43 @@ def test_a_subclass_that_builds_its_backbone_reloads(settings):
     assert predictions(again).equals(predictions(module)) and again.hparams == module.hparams
 
 
-def test_weight_averaging_and_gradual_unfreezing_work():
-    plain = parameters(fitted(Own(sgd, backbone=network()), 6))
-    averaging = [callbacks.WeightAveraging()]
-    averaged = fitted(Own(sgd, backbone=network()), 6, callbacks=averaging)
-    weight = averaged.fitted.weights["ldr.module.0.weight"][0]
-    assert weight.equal(averaged.backbone[0].weight) and not weight.equal(
-        plain["backbone.0.weight"]
-    )
+class Namesakes(ldr.LDRModule):
+    def __init__(self, encoder, backbone="Tanh", hidden=(3, 3), learning_rate=0.0):
+        layers = encoder, getattr(nn, backbone)()
+        super().__init__(backbone=nn.Sequential(*layers), learning_rate=0.05, **POINT)
 
+
+def test_a_subclasss_arguments_may_be_modules_and_may_have_the_names_of_settings():
+    module = fitted(Namesakes(network(), "ReLU"), 5)
+    plain = fitted(ldr.LDRModule(backbone=nn.Sequential(network(), nn.ReLU()), **POINT), 5)
+    module.trainer.save_checkpoint("last.ckpt")
+    again = Namesakes.load_from_checkpoint("last.ckpt", encoder=network(), weights_only=True)
+    assert predictions(plain).equals(predictions(module)) and again.hparams["hidden"] == (3, 3)
+    assert predictions(again).equals(predictions(module))
+
+
+def test_the_model_and_the_best_checkpoint_have_the_averaged_weights():
+    best = callbacks.ModelCheckpoint("saved", monitor="val/log_loss")
+    using = {"callbacks": [callbacks.WeightAveraging(), best], "enable_checkpointing": True}
+    data, plain = ldr.TaskDataModule(WATCHED), fitted(Own(sgd, backbone=network()), 6)
+    module = fitted(Own(sgd, backbone=network()), 6, data, val_check_interval=3, **using)
+    weight = module.fitted.weights["ldr.module.0.weight"][0]
+    assert weight.equal(module.backbone[0].weight) and not weight.equal(plain.backbone[0].weight)
+    kept = Own.load_from_checkpoint(best.best_model_path, make=sgd, backbone=network())
+    assert log_loss(kept.fitted, FRAME) == pytest.approx(best.best_model_score.item(), rel=1e-4)
+
+
+def test_lightnings_backbone_finetuning_unfreezes_the_backbone():
+    def of_the_heads(module):
+        return torch.optim.SGD(module.coordinates.parameters(), 0.1)
+
+    for steps, moved in ((5, False), (105, True)):
+        using = {"callbacks": [callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)]}
+        module = fitted(Own(of_the_heads, backbone=network()), steps, **using)
+        assert module.backbone[0].weight.equal(network()[0].weight) != moved
+
+
+def test_parameters_can_be_frozen_and_unfrozen_during_a_run():
     class Unfreezing(lightning.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             module.backbone[0].requires_grad_(False)

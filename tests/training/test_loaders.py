@@ -13,7 +13,15 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+    get_worker_info,
+)
 
 import ldr
 from tests.processes import Child
@@ -86,11 +94,24 @@ def from_tensors():
         lambda: each(lambda rows: Stream(lambda: (rows[i] for i in range(12)))),
         lambda: each(lambda rows: Stream(lambda drained=iter([*rows]): drained)),  # noqa: B008
         lambda: each(lambda rows: DataLoader(Items(rows), batch_sampler=[range(5), range(5, 12)])),
+        lambda: each(
+            lambda x: DataLoader(x, batch_sampler=BatchSampler(RandomSampler(x), 5, True))
+        ),
         lambda: DataLoader(ROWS, 7),
         lambda: DataLoader(Items(ROWS), 7, shuffle=True),
         lambda: Stream(lambda: ROWS),
     ],
-    ids=["datasets", "loaders", "streams", "drained", "batches", "list", "lone", "lone stream"],
+    ids=[
+        "datasets",
+        "loaders",
+        "streams",
+        "drained",
+        "batches",
+        "dropping",
+        "list",
+        "lone",
+        "lone stream",
+    ],
 )
 def test_every_kind_of_source_gives_the_model_of_plain_tensors(make, from_tensors):
     module = fit(make(), val=make())
@@ -126,10 +147,11 @@ def stamped(items):
     return torch.full_like(x, get_worker_info().id if get_worker_info() else -1), y
 
 
-def test_a_loaders_workers_and_collation_make_every_batch():
+def test_a_loaders_workers_and_collation_make_every_batch(caplog):
     loader = DataLoader(Items(TENSORS["a"]), 6, num_workers=2, collate_fn=stamped)
     fit({"a": loader}, steps=2, callbacks=[batches := Batches()])
     assert [batch.inputs[:, 0].tolist() for batch in batches.seen] == [[0] * 6 + [1] * 6] * 2
+    assert "persistent_workers" in caplog.text
 
 
 def flipped(x, y):
@@ -159,6 +181,11 @@ def test_a_row_keeps_its_own_label_and_task(data):
         assert (inputs[..., 0] > 0).float().equal(batch.labels)
         own = {frozenset(x[:, 0].abs().tolist()) for x in inputs}
         assert len(own) == 1 or own == {frozenset(x[:, 0].abs().tolist()) for x in X}
+
+
+def test_reloading_the_loaders_is_refused():
+    with pytest.raises(ldr.LDRError, match="cannot be reloaded"):
+        trainer(1, reload_dataloaders_every_n_epochs=1).fit(ldr.LDRModule(), TENSORS)
 
 
 def test_a_stream_is_read_in_every_pass_and_must_keep_its_length():
@@ -324,7 +351,7 @@ def test_a_frozen_encoder_sees_each_augmented_row_and_cannot_be_unfrozen():
         def on_train_batch_end(self, trainer, module, *_):
             module.backbone.requires_grad_(True)
 
-    with pytest.raises(ldr.LDRError, match="was given frozen"):
+    with pytest.raises(ldr.LDRError, match="cannot be frozen or unfrozen"):
         fit(TENSORS, callbacks=[Unfreeze()], backbone=Frozen(), hyperposterior="point")
 
 

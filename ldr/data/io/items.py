@@ -50,7 +50,9 @@ def parts(loader: DataLoader, task: str | None, what: str) -> Iterator[Part]:
         except StopIteration:
             return
         except (RuntimeError, TypeError) as error:
-            raise LDRError(f"{what} cannot be put into batches: {error}") from error
+            raise LDRError(
+                f"{what} cannot be read, or cannot be put into batches: {error}"
+            ) from error
         for each in batch if isinstance(batch, _Apart) else [batch]:
             yield _part(each, task, what)
 
@@ -65,7 +67,7 @@ def _part(batch: Any, task: str | None, what: str) -> Part:
     except TypeError as error:
         raise LDRError(
             f"{what} must have inputs that are a tensor, or a dict or a tuple of tensors, but "
-            f"{error}. Turn text into tensors in the loader's collate_fn."
+            f"{error}. Leave that out, or make it a tensor in the loader's collate_fn."
         ) from error
     fields = packing.fields(inputs)
     if len(rows := {len(field) for field in fields}) != 1:

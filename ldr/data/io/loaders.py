@@ -1,5 +1,6 @@
 """The user's own torch Datasets and DataLoaders as a table, whose inputs stay where they are."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.ragged.packing import Packing
 from ldr.ragged.tasks import Indices
+
+log = logging.getLogger(__name__)
 
 Sample = Dataset | DataLoader
 Samples = Sample | Mapping[Any, Sample] | list[Sample] | tuple[Sample, ...]
@@ -105,6 +108,11 @@ def read_samples(splits: Mapping[str, Samples | None], read_once: bool = False) 
     if not named:
         raise LDRError("The data sets have no rows.")
     names, sources = zip(*named, strict=True)
+    if any(split == "train" and source.starts_workers for split, source in named):
+        log.warning(
+            "A loader's workers are started anew in every step. It is faster with "
+            "persistent_workers=True, with no workers, or with from_datasets(..., read_once=True)."
+        )
     rows = LoadedRows(list(sources))
     columns = {"task": rows.tasks, "split": np.repeat(names, [len(x.labels) for x in sources])}
     table = from_arrays(columns | {"label": rows.labels}, "the data")

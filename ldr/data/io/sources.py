@@ -43,6 +43,8 @@ class Source(ABC):
 
     def __init__(self, task: str | None) -> None:
         self.task, self.what = task, _described(task)
+        self.starts_workers = False
+        """Whether every read does."""
 
     @abstractmethod
     def read(self, places: Indices, visit: Visit) -> list[Part]:
@@ -89,6 +91,7 @@ class Indexed(Source):
     def __init__(self, loader: DataLoader, task: str | None) -> None:
         super().__init__(task)
         self._indices, self._size = list(loader.sampler), loader.batch_size or 1
+        self.starts_workers = loader.num_workers > 0 and not loader.persistent_workers
         self._batches = _batched(self._indices, self._size)
         self._loader = _like(loader, batch_sampler=self._batches)
         self._survey(parts(self._loader, task, self.what))
@@ -240,13 +243,14 @@ def _is_plain(dataset: Any) -> bool:
 
 def _whole(loader: DataLoader) -> DataLoader:
     """One of each row once: shuffling, resampling, sharding and `drop_last` are about batches."""
-    if loader.batch_size is None:  # it makes its own batches
+    batching: Any = loader.batch_sampler
+    if type(batching) is not data.BatchSampler:  # it makes its own batches
         return loader
-    whole = isinstance(loader.dataset, data.IterableDataset) or isinstance(loader.sampler, _WHOLE)
+    whole = isinstance(loader.dataset, data.IterableDataset) or isinstance(batching.sampler, _WHOLE)
     # Only workers and a user's collation can tell one batch size from another.
     any_size = loader.collate_fn is default_collate and not loader.num_workers
-    size = _BATCH_ROWS if any_size else loader.batch_size
-    return _like(loader, batch_size=size, sampler=None if whole else sorted(loader.sampler))
+    size = _BATCH_ROWS if any_size else batching.batch_size
+    return _like(loader, batch_size=size, sampler=None if whole else sorted(batching.sampler))
 
 
 def _like(loader: DataLoader, **batching: Any) -> DataLoader:

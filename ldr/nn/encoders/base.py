@@ -60,7 +60,7 @@ class Encoder(nn.Module, ABC):
         """Before training on a data set of so many rows. Only a new run brings `batches`."""
 
     def check_frozen(self) -> None:
-        """Refuse to go on if it was given with nothing to train, and has since been unfrozen."""
+        """Refuse to go on if parameters have been frozen or unfrozen, and it cannot follow."""
 
     def as_rows(self, inputs: Any) -> Tensor:
         """A batch of inputs as a loader yields them, as rows for `forward`."""

@@ -60,11 +60,16 @@ class ModuleEncoder(Encoder):
             raise LDRError(f"The backbone {self.name} cannot be copied: {error}") from error
         self.remember_modes()
         self.features = self._probe()
-        self.frozen, self._cache = not self.trainable(), FeatureCache()
+        self._trained, self._cache = self.trained(), FeatureCache()
         self._standard: dict[str, Tensor] = {}
         weights = sum(parameter.numel() for parameter in self.module.parameters())
         self.most_rows = max(_ROWS_TIMES_WEIGHTS // (weights + 1), _FEWEST_ROWS)
         """To run at once. Nothing but its weights hints at the memory that a module needs."""
+
+    @property
+    def frozen(self) -> bool:
+        """Whether it was given with no parameter to train."""
+        return not self._trained
 
     def blocks(self, columns: int, copies: tuple[int, ...]) -> dict[str, Block]:
         centres = {name: weight.detach() for name, weight in self.trainable().items()}
@@ -161,10 +166,10 @@ class ModuleEncoder(Encoder):
         return self.module if self.custom else None
 
     def check_frozen(self) -> None:
-        if self.frozen and self.trainable():
+        if self.trained() != self._trained:
             raise LDRError(
-                f"The backbone {self.name} was given frozen, so its features are not computed "
-                "again. To unfreeze it later, give it unfrozen, and freeze it in on_fit_start."
+                f"The parameters of {self.name} cannot be frozen or unfrozen during this run. For "
+                "that, give the backbone unfrozen, and use hyperposterior='point'."
             )
 
     def as_rows(self, inputs: Any) -> Tensor:
@@ -205,7 +210,7 @@ class ModuleEncoder(Encoder):
         names = set(trained)
         for name, value in self.module.named_parameters():
             value.requires_grad_(PREFIX + name in names)
-        self.frozen, self._cache = not self.trainable(), FeatureCache()
+        self._trained, self._cache = self.trained(), FeatureCache()
         self._standard = {name.removeprefix(_STANDARD): x.cpu() for name, x in standard.items()}
 
     def remember_modes(self) -> None:
