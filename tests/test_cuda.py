@@ -181,6 +181,18 @@ def test_a_backbone_trains_on_the_gpu_and_adapts_on_the_cpu():
     assert (model.predict(data)["task"].astype(int) == data["digit"]).mean() > 0.8
 
 
+@pytest.mark.parametrize("clipping", [None, 10.0])
+@pytest.mark.parametrize("kind", ["tanh", "tuned", "frozen"])
+def test_a_point_estimate_on_the_gpu_is_that_of_the_cpu(kind, clipping):
+    frame, layer = table(6, 80), torch.nn.Linear(5, 2).requires_grad_(kind == "tuned")
+    settings = {"hyperposterior": "point", "backbone": None if kind == "tanh" else layer}
+    on_cpu, on_gpu = (
+        fit(frame, 30, {"batch_rows": 2048}, device | {"gradient_clip_val": clipping}, **settings)
+        for device in ({}, ONE_GPU)
+    )
+    assert log_loss(on_gpu.fitted, frame) == pytest.approx(log_loss(on_cpu.fitted, frame), abs=0.01)
+
+
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 def test_the_head_as_a_layer_agrees_with_the_cpu_under_autocast(likelihood):
     head, task = head_for(likelihood, 8), torch.arange(300) % 20

@@ -67,11 +67,15 @@ class LDRModule(LightningModule):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Lightning notes each hook's name, and `nn.Module`'s checks would slow a step by 8%."""
+        """Lightning notes each hook's name, dozens of times a step, and `nn.Module` is slow."""
         if isinstance(value, str | None) and name in vars(self):
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not in training, and so does not bring the Trainer and its data along."""
+        return super().__getstate__() | {"_stepping": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -91,7 +95,7 @@ class LDRModule(LightningModule):
     @property
     def steady(self) -> bool:
         """While training, whether recent losses were mostly finite. It waits for the device."""
-        return self._steps.loop.monitor.steady
+        return self._begun.loop.monitor.steady
 
     def architecture_for(self, data: TaskDataModule) -> Network:
         """The network that this module trains on that data."""
@@ -166,26 +170,26 @@ class LDRModule(LightningModule):
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor | None:
         """A point estimate's loss, with the heads integrated out; or one step of the sampler."""
         # A subclass of the first release gave no `batch_idx`, and had no loss to return.
-        return self._steps.take(batch, may_be_dropped=batch_idx is None)
+        return self._begun.take(batch, may_be_dropped=batch_idx is None)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, under the conditions of the forward pass."""
-        self._steps.differentiated()
-        with self._steps.loop.backward():
+        self._begun.differentiated()
+        with self._begun.loop.backward():
             super().backward(loss, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Your optimiser gets only finite gradients."""
-        self._steps.before(optimizer)
+        self._begun.before(optimizer)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """The sampler refuses a loss of yours."""
-        self._steps.check(outputs)
+        self._begun.check(outputs)
 
     def on_train_end(self) -> None:
         """Solve every task's head, which makes `fitted`."""
-        self._steps.loop.end()
-        self._steps.end()
+        self._begun.loop.end()
+        self._begun.end()
         self._stepping = None  # the final pass can use the memory of its graphs
         self._run.outdate_if_moved()
         self._solve_heads(self._training_data)
@@ -267,7 +271,7 @@ class LDRModule(LightningModule):
         return self._stage
 
     @property
-    def _steps(self) -> Stepping:
+    def _begun(self) -> Stepping:
         if self._stepping is None:
             raise LDRError("Training has not begun. If you override on_train_start, call super().")
         return self._stepping
