@@ -1,5 +1,6 @@
 """The prior on a `TunedEncoder`'s parameters, and the Laplace prior that they leave."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -31,11 +32,9 @@ class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, prior: _Gaussian) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.prior, rows = (
-            prior,
-            _CACHED_NUMBERS * len(torch.atleast_1d(weight)) // max(weight.numel(), 1) + 1,
-        )
+        ctx.prior = prior
         tensors = torch.atleast_1d(torch.broadcast_tensors(weight, prior.centre, prior.precision))
+        rows = _CACHED_NUMBERS // max(math.prod(weight.shape[1:]), 1) + 1
         parts = zip(*(x.split(rows) if weight.is_cpu else [x] for x in tensors), strict=True)
         return -0.5 * torch.stack([(w - w0).square_().mul_(p).sum() for w, w0, p in parts]).sum()
 

@@ -144,7 +144,7 @@ def test_plain_tensors_and_read_once_are_not_read_again():
 
 def stamped(items):
     x, y = torch.utils.data.default_collate(items)
-    return torch.full_like(x, get_worker_info().id if get_worker_info() else -1), y
+    return torch.full_like(x, get_worker_info().id), y
 
 
 def test_a_loaders_workers_and_collation_make_every_batch(caplog):
@@ -262,8 +262,9 @@ def padding(form):
         (Words, padding(lambda ids, y: ((ids, ids > 0), y))),
         (Words, padding(lambda ids, y: (ids, y))),
         (Words, Items),
+        (Words, lambda items: padding(lambda *pair: pair)(Stream(lambda: items))),
     ],
-    ids=["dict", "whole dict", "tuple", "tensor", "unpadded"],
+    ids=["dict", "whole dict", "tuple", "tensor", "unpadded", "stream"],
 )
 def test_padded_inputs_learn_and_predict_longer_rows(backbone, loader, hyperposterior):
     train = {task: loader(sentences(16, 3)) for task in "ab"}

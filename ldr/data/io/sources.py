@@ -63,6 +63,16 @@ class Source(ABC):
         self.tasks, self.labels = (np.concatenate(x or [np.zeros(0)]) for x in (tasks, labels))
         self.dtype = part.fields[0].dtype if packings else np.dtype(bool)
 
+    def _alone(self, loader: DataLoader, **rows: Any) -> list[Part]:
+        """A few rows, one by one. Batches hide their padding if each has a row of full length."""
+        found: list[Part] = []
+        if loader.batch_size and loader.collate_fn is not collate_unpadded:
+            with suppress(LDRError):  # the collation may need more than one row
+                one_by_one = _like(loader, batch_size=1, **rows)
+                found = list(islice(parts(one_by_one, self.task, self.what), _PROBED_ROWS))
+        self.packings += [part.packing for part in found]
+        return found
+
     def _changed(self) -> LDRError:
         return LDRError(
             f"{self.what} has other rows than when it was first read, and each task must keep its "
@@ -97,10 +107,9 @@ class Indexed(Source):
         self._survey(parts(self._loader, task, self.what))
         self.in_order = len(self.labels) == len(self._indices)
         """False if the collation drops or sorts items, so that a row is not known by its index."""
-        if self.in_order and loader.collate_fn is not collate_unpadded:
-            self._probe(
-                DataLoader(loader.dataset, sampler=self._indices, collate_fn=loader.collate_fn)
-            )
+        alone = self._alone(loader, sampler=self._indices[:_PROBED_ROWS])
+        for part, own, label in zip(alone, self.tasks, self.labels, strict=False):
+            self.in_order &= (own, str(label)) == (part.tasks[0], str(part.labels[0]))
 
     def read(self, places: Indices, visit: Visit) -> list[Part]:
         """No batch mixes tasks, so a row is padded alike whichever tasks share its step."""
@@ -110,15 +119,6 @@ class Indexed(Source):
         if not np.array_equal(np.concatenate([part.tasks for part in found]), self.tasks[places]):
             raise self._changed()
         return found
-
-    def _probe(self, one_by_one: DataLoader) -> None:
-        """Single rows also show padding, which batches hide if each has a row of full length."""
-        with suppress(LDRError):  # the collation may need more than one row
-            found = islice(parts(one_by_one, self.task, self.what), _PROBED_ROWS)
-            for place, part in enumerate(found):
-                self.packings.append(part.packing)
-                first = self.tasks[place], str(self.labels[place])
-                self.in_order &= first == (part.tasks[0], str(part.labels[0]))
 
 
 class Stream(Source):
@@ -130,6 +130,7 @@ class Stream(Source):
         self._survey(self._spool.written(parts(loader, task, self.what)))
         self._places = np.arange(len(self.labels))
         self._drained = next(parts(loader, task, self.what), None) is None
+        self._alone(loader, sampler=None if _is_iterable(loader) else loader.sampler)
         self.release()
 
     def read(self, places: Indices, visit: Visit) -> list[Part]:
@@ -204,7 +205,7 @@ def source_of(sample: Any, task: str | None, keep: bool) -> Source:
     with seeded(FIRST_VISIT, what):
         if keep or (loader.collate_fn is collate_unpadded and _is_plain(loader.dataset)):
             return Kept(loader, task)
-        if loader.batch_size and not isinstance(loader.dataset, data.IterableDataset):
+        if loader.batch_size and not _is_iterable(loader):
             indexed = Indexed(loader, task)
             if indexed.in_order:
                 return indexed
@@ -232,6 +233,10 @@ def _described(task: str | None) -> str:
     return "The data" if task is None else f"The data of task {task!r}"
 
 
+def _is_iterable(loader: DataLoader) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
 def _is_plain(dataset: Any) -> bool:
     """Not a subclass, which may transform its rows."""
     if type(dataset) is data.Subset:
@@ -246,7 +251,7 @@ def _whole(loader: DataLoader) -> DataLoader:
     batching: Any = loader.batch_sampler
     if type(batching) is not data.BatchSampler:  # it makes its own batches
         return loader
-    whole = isinstance(loader.dataset, data.IterableDataset) or isinstance(batching.sampler, _WHOLE)
+    whole = _is_iterable(loader) or isinstance(batching.sampler, _WHOLE)
     # Only workers and a user's collation can tell one batch size from another.
     any_size = loader.collate_fn is default_collate and not loader.num_workers
     size = _BATCH_ROWS if any_size else batching.batch_size
