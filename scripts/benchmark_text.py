@@ -71,6 +71,9 @@ def main() -> None:
     parser.add_argument("--text", default="review", help="the column of texts")
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--plain-peers", action="store_true", help="leave out the one with intercepts"
+    )
     arguments = parser.parse_args()
 
     rows = pd.read_parquet(arguments.path).query("split in ('train', 'test')")
@@ -90,8 +93,9 @@ def main() -> None:
         "ldr": [ours(seed) for seed in range(arguments.seeds)],
         "pooled": [tuned(pooled, plain, task, y, train)],
         "separate": [tuned(separate, plain, task, y, train)],
-        "pooled with an intercept for each task": [tuned(pooled, marked, task, y, train)],
     }
+    if not arguments.plain_peers:
+        runs["pooled with an intercept for each task"] = [tuned(pooled, marked, task, y, train)]
     truth = y[~train]
     by_row = {name: np.mean([losses(truth, p) for p in found], 0) for name, found in runs.items()}
     print("| method | log loss | more than ldr | AUC | accuracy |\n" + "| --- " * 5 + "|")
