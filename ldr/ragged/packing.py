@@ -99,9 +99,7 @@ class Packing:
         return packed
 
     def groups(self, rows: Tensor) -> list[Tensor]:
-        """The numbers of the packed rows, with those whose tensors have equal shapes together."""
-        if not self.ragged:
-            return [torch.arange(len(rows))]
+        """The numbers of ragged rows, with those whose tensors have equal shapes together."""
         shapes = rows[:, : self._header].cpu().unique(dim=0, return_inverse=True)[1]
         return list(shapes.argsort(stable=True).split(shapes.bincount().tolist()))
 
@@ -136,10 +134,14 @@ def _named(inputs: Any) -> tuple[str, dict[str, Any]]:
     return "tensor", {"x": inputs}
 
 
+def to_numpy(tensor: Tensor) -> NDArray:
+    """From any device. NumPy has no bfloat16."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def _array(name: str, value: Any) -> NDArray:
-    if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    value = to_numpy(value) if isinstance(value, Tensor) else value
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or not value.ndim:
         raise TypeError(f"{name!r} is a {type(value).__name__}")
     return value

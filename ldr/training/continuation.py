@@ -25,7 +25,7 @@ from ldr.likelihoods import AUTO
 from ldr.nn.encoders import Encoder, ModuleEncoder
 from ldr.nn.encoders.tuned import TunedEncoder
 from ldr.nn.image_shape import image_axes, is_image
-from ldr.nn.laplace_prior import LaplacePrior
+from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.nn.sharing import sharing_named
@@ -139,8 +139,8 @@ def laplace_prior(
     """Only absent rows count through it, or the others would count twice."""
     if earlier is None:
         return None
-    position, slope, information = LaplacePrior.restored(prior, earlier.laplace_prior(), default)
-    share = _absent_share(earlier, dataset)
+    saved, share = _absent(earlier, dataset)
+    position, slope, information = LaplacePrior.restored(prior, saved, default)
     return LaplacePrior(position, share * slope, share * information)
 
 
@@ -152,8 +152,10 @@ def tuned_prior(
         return None
     if earlier is None:
         return TunedPrior(encoder, {}, 0.0)
-    return TunedPrior(encoder, earlier.laplace_prior(), _absent_share(earlier, dataset))
+    return TunedPrior(encoder, *_absent(earlier, dataset))
 
 
-def _absent_share(earlier: ModelState, dataset: TaskDataset) -> float:
-    return absent_rows(earlier, dataset) / float(earlier.laplace_prior()["rows"])
+def _absent(earlier: ModelState, dataset: TaskDataset) -> tuple[SavedLaplacePrior, float]:
+    """Its Laplace prior, and the share of that which stands for absent rows."""
+    saved = earlier.laplace_prior()
+    return saved, absent_rows(earlier, dataset) / float(saved["rows"])

@@ -3,7 +3,6 @@
 A run may go on under the other hyperposterior, and the first release kept every position flat.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ def as_set(run: Run, settings: ModuleSettings) -> Run:
     """The run in the form that the settings ask for, at the same weights."""
     if run.point == (settings.hyperposterior == "point"):
         return run
-    network = replace(run.network, encoder=run.given_encoder)
-    other = Run(run.structure, network, settings, not run.point)
+    other = Run(run.structure, run.given_network, settings, not run.point)
     other.sized_for, other.batches, other.model = run.sized_for, run.batches, run.model
     values = run.prior.values(run.position.cpu())
     if isinstance(run.network.encoder, TunedEncoder):

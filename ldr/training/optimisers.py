@@ -18,6 +18,7 @@ from ldr.nn.encoders.module import spread
 from ldr.training.loop import Loop, Slope
 
 USE_POINT = "Use hyperposterior='point', which is an ordinary module."
+NO_LOSS = f"The sampler follows the model's posterior, and no loss. {USE_POINT}"
 
 
 class Dynamics(Optimizer, ABC):
@@ -50,7 +51,7 @@ class Langevin(Dynamics):
         if group["lr"] != group["learning_rate"]:
             raise LDRError(f"The sampler sets its own step size, so lr cannot change. {USE_POINT}")
         if parameter.grad is not None:
-            raise LDRError(f"The sampler follows the model's posterior, and no loss. {USE_POINT}")
+            raise LDRError(NO_LOSS)
         if not parameter.requires_grad:
             raise LDRError(f"The sampler cannot freeze its position. {USE_POINT}")
         position, slope = self.position(), closure()

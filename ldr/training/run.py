@@ -173,6 +173,11 @@ class Run:
         return self.prior.network
 
     @property
+    def given_network(self) -> Network:
+        """With its backbone untuned, as another run would take it."""
+        return replace(self.network, encoder=self.given_encoder)
+
+    @property
     def needs_heads(self) -> bool:
         """Whether it has taken steps since its heads were last solved."""
         return self.model is None and self.batches > 0
@@ -193,8 +198,7 @@ class Run:
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
         """The run of a checkpoint, if that has the sizes of this one."""
         self._check(checkpoint["ldr"]["structure"])
-        network = replace(self.network, encoder=self.given_encoder)
-        return self.from_checkpoint(checkpoint, network, settings)
+        return self.from_checkpoint(checkpoint, self.given_network, settings)
 
     def solve_heads(
         self,

@@ -13,7 +13,7 @@ from ldr.ragged.batch import Batch
 from ldr.training import private
 from ldr.training.loop import Loop
 from ldr.training.monitor import is_logging_step, publish
-from ldr.training.optimisers import USE_POINT, Dynamics, PriorAdam
+from ldr.training.optimisers import NO_LOSS, Dynamics, PriorAdam
 
 _CALLBACK_HOOKS = (
     "on_before_zero_grad",
@@ -95,7 +95,7 @@ class Stepping:
         own, self._loss = self._loss, None
         returned: Any = outputs.get("loss", own) if outputs else own
         if own is None or not returned.nan_to_num().equal(own.nan_to_num()):
-            raise LDRError(f"The sampler follows the model's posterior, and no loss. {USE_POINT}")
+            raise LDRError(NO_LOSS)
 
     def end(self) -> None:
         """Leave the module as it was, and the optimisers without the loop or any gradients."""

@@ -41,7 +41,7 @@ _POOLINGS: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
 
 
 class Embedder:
-    """Gives a text the same embedding, to the bit, in any batch and on any device.
+    """Gives a text the same embedding, to the bit, in any batch.
 
     Rows are recognised by digests of their inputs, when a run resumes or `adapt` is given them
     again. In float32 the last bits would depend on the batch, so it runs in float64 and rounds.

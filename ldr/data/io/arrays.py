@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ldr.data import limits
 from ldr.data.table import Table
 from ldr.errors import LDRError
+from ldr.ragged.packing import to_numpy
 
 INPUTS = "x"
 """The name of an array that came without one."""
@@ -77,8 +78,7 @@ def from_arrays(given: Mapping[str, Any], source: str) -> Table:
 def as_array(value: Any, what: str) -> NDArray:
     """A tensor or a nested list as an array. Messages call it `what`."""
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        return to_numpy(value)
     try:
         return np.asarray(value)
     except ValueError as error:

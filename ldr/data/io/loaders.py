@@ -30,7 +30,7 @@ class LoadedRows:
     """Stands in a table for the array of inputs, and reads the rows that it is asked for."""
 
     def __init__(self, sources: list[Source]) -> None:
-        self._sources, self._open = sources, list[Source]()
+        self._sources, self._open = sources, list[Stream]()
         self._starts = np.cumsum([0, *(len(source.labels) for source in sources)])
         self.tasks = np.concatenate([source.tasks for source in sources])
         self.labels = np.concatenate([source.labels for source in sources])
@@ -53,10 +53,11 @@ class LoadedRows:
             )
         numbers = self._starts.searchsorted(rows, "right") - 1
         order = np.lexsort((rows, self.tasks[rows], numbers))
+        ordered, numbers = rows[order], numbers[order]
         found: list[Part] = []
         with seeded((*visit, int(rows.min())), ""):
             for number in np.unique(numbers):
-                places = rows[order][numbers[order] == number] - self._starts[number]
+                places = ordered[numbers == number] - self._starts[number]
                 found += self._read(self._sources[number], places, visit, packing or self.packing)
         fields = [part.fields for part in found]
         inputs = packing.pack(fields) if packing else np.concatenate([x for (x,) in fields])

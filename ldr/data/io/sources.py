@@ -50,9 +50,6 @@ class Source(ABC):
     def read(self, places: Indices, visit: Visit) -> list[Part]:
         """The rows at these places among its `tasks` and `labels`, in that order."""
 
-    def release(self) -> None:  # noqa: B027
-        """Let go of what it has kept from its last read."""
-
     def _survey(self, found: Iterable[Part]) -> None:
         tasks, labels, packings = [], [], dict[str, Packing]()
         for part in found:
@@ -139,6 +136,7 @@ class Stream(Source):
         return self._spool.read(self._places[places])
 
     def release(self) -> None:
+        """Let go of its last pass, unless it can make no other."""
         if not self._drained:
             self._spool = _Spool()
 

@@ -176,9 +176,9 @@ class ModuleEncoder(Encoder):
         if not self.packing:
             return super().as_rows(inputs)
         given = Packing.of(inputs)
-        if not self.packing.accepts(given) or given.dtypes.count(
-            "float"
-        ) > self.packing.dtypes.count("float"):
+        # A training batch's packed rows are floats, and would otherwise pass for ragged integers.
+        floats, usual = (each.dtypes.count("float") for each in (given, self.packing))
+        if floats > usual or not self.packing.accepts(given):
             raise LDRError(
                 f"Give a whole training batch, or {self.packing.describe()} as in training."
             )
