@@ -55,6 +55,9 @@ class NetworkSettings:
     hidden: int | None = setting(None, "the LDR's hidden units; by default from the data", least=1)
     features: int | None = setting(None, "the LDR's outputs; 0 is a linear mixed model", least=0)
     direct_inputs: int = setting(48, "the most inputs that the heads also see", least=0)
+    grids: int | None = setting(
+        None, "the most grids of thresholds to add, where the data shows any; 0 for none", least=0
+    )
     covariance: str = _choice("of the prior over heads", "diagonal", "full", saved=True)
     hyperprior: str = _choice("flat gives maximum likelihood", "weak", "flat", saved=True)
     megabytes: float = setting(250.0, "the model's budget, which limits draws", least=0, saved=True)
@@ -163,6 +166,7 @@ class ColumnSettings:
     label: str = verbatim("label", "the column to predict")
     labels: list[str] | None = verbatim(None, "[a,b]: a label column for each task")
     classes: str | None = verbatim(None, "a column of classes, each of which is a task")
+    groups: list[str] = verbatim((), "[a,b]: columns of further groupings, nested or crossed")
     missing_task: str = _choice("what to do with rows that have no task id", *MISSING_TASK)
     split: str | None = verbatim(None, "the column of train/val/test; `split` if present")
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
@@ -202,6 +206,8 @@ class DataSettings(BatchSettings, ColumnSettings):
     def __post_init__(self) -> None:
         check(self)
         self.seed = _seed(self.seed)
+        groups = () if self.groups is None else self.groups
+        self.groups = [groups] if isinstance(groups, str) else [*map(str, groups)]
         if isinstance(self.text, str):
             self.text = [self.text]
         self.text = [] if self.text is None else list(self.text)

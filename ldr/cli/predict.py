@@ -45,6 +45,9 @@ def run(config: Predict) -> None:
         terminal.item("", f"Each is {model.schema.likelihood.prediction}.")
     if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
+    for group in model.schema.groups:
+        unknown = int((~predictions[f"known_level_{group.name}"]).sum())
+        terminal.unknown_levels(group.name, unknown)
     every_task = reading.layout.shares_rows or reading.layout.exclusive
     heads = len(config.tasks or model.tasks) if every_task else 1
     compiled = model.predictor.network_for(heads * len(table)).inference.compiles
@@ -73,7 +76,7 @@ def _holds_predictions(path: Path) -> bool:
 
 def _are_ours(columns: list[str]) -> bool:
     columns = columns[1:] if columns[:1] == ["file"] else columns
-    columns = [name for name in columns if not name.startswith("probability_")]
+    columns = [name for name in columns if not name.startswith(("probability_", "known_level_"))]
     tasks = [name.removeprefix("prediction_") for name in columns[:: len(_COLUMNS) - 1]]
     wide = [f"{name}_{task}" for task in tasks for name in _COLUMNS[1:]]
     return bool(columns) and columns in (_COLUMNS, wide)

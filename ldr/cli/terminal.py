@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from ldr.errors import printable
+from ldr.errors import counted, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +55,14 @@ def scores(overall: dict[str, Any]) -> None:
         item("", "Training rows are among these. Held-out scores need rows whose split is test.")
     if overall["unknown_tasks"]:
         item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
+    for group, rows in overall.get("unknown_levels", {}).items():
+        unknown_levels(group, rows)
+
+
+def unknown_levels(group: str, rows: int) -> None:
+    """Print how many rows had a level that the model lacks, if any had."""
+    if rows:
+        item("", f"{group!r} is new or empty in {counted(rows, 'row')}, so its prior answered.")
 
 
 def as_csv(by_task: "pd.DataFrame") -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ldr.data.examples import Examples, distinct, warn_of_lookalikes
+from ldr.data.groups import fit_groups
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema, labels_of
@@ -68,15 +69,15 @@ def prepare(
     warn_of_lookalikes(table, ids)
     splits = layout.scorable(splits, ids)
     if schema is None:
-        layout.reserved(table)  # which refuses a column with two roles
+        groups = fit_groups(rows, settings.groups, layout.reserved(table))
         labels = replace(
             labels_of(rows, layout), positive=settings.positive, levels=settings.levels
         )
         likelihood, reason = choose(settings.likelihood, labels)
         features, left_out = fit_features(rows.table, layout, settings)
-        schema = Schema(layout, features, likelihood, table.decimal)
+        schema = Schema(layout, features, likelihood, table.decimal, groups=groups)
     else:
-        schema, reason = schema.including(rows, ids), None
+        schema, reason = schema.including(rows, ids).with_levels_of(rows.table), None
 
     def encoded(part: Examples) -> Tasks:
         places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
 from ldr.data.examples import Examples
+from ldr.data.groups import Grouping
 from ldr.data.io.arrow import is_frame
 from ldr.data.io.loaders import is_samples, read_samples
 from ldr.data.io.reader import Source, read_table
@@ -28,7 +30,7 @@ from ldr.data.table import Table
 from ldr.errors import LDRError, counted, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
-from ldr.likelihoods.extras import Extras
+from ldr.likelihoods.extras import Extras, group_key
 from ldr.likelihoods.labels import Labels
 from ldr.ragged.packing import Packing
 from ldr.ragged.tasks import Indices, Tasks
@@ -59,6 +61,7 @@ class Schema:
     """The training table's decimal mark, for later tables that do not show theirs."""
     matrix: Matrix | None = None
     """If an estimator made the table, the X that it was made from."""
+    groups: Sequence[Grouping] = ()
 
     @property
     def owners(self) -> tuple[int, ...]:
@@ -72,6 +75,11 @@ class Schema:
             i == 0 or isinstance(f, ArrayInput) for f in self.features for i in range(f.width)
         ]
         return tuple((np.cumsum(firsts, dtype=int) - 1).tolist())
+
+    @property
+    def level_counts(self) -> tuple[int, ...]:
+        """How many levels each further grouping has."""
+        return tuple(len(group.levels) for group in self.groups)
 
     @property
     def array(self) -> ArrayInput | None:
@@ -141,7 +149,17 @@ class Schema:
         """Encoded, with what the likelihood needs beside them."""
         given = labels_of(examples, self.layout)
         extras = {**given.extras, **self.likelihood.task_extras(examples.tasks)}
-        return self.likelihood.encode(replace(given, extras=extras)).float(), extras
+        levels = {key: x[examples.rows] for key, x in self.levels(examples.table).items()}
+        return self.likelihood.encode(replace(given, extras=extras)).float(), extras | levels
+
+    def levels(self, table: Table) -> Extras:
+        """Each row's level in each further grouping."""
+        numbers = (torch.from_numpy(group.numbers(table)) for group in self.groups)
+        return {group_key(i): own for i, own in enumerate(numbers)}
+
+    def with_levels_of(self, table: Table) -> "Schema":
+        """With the groupings' levels that only these rows have."""
+        return replace(self, groups=[group.including(table) for group in self.groups])
 
     def including(self, examples: Examples, anew: pd.Index) -> "Schema":
         """With the labels of the tasks `anew` encoded to suit their rows among these."""
@@ -150,7 +168,7 @@ class Schema:
 
     def query(self, table: Table, known: pd.Index, tasks: Any = None) -> Query:
         """A table's rows, made ready for a model of the `known` tasks to predict."""
-        extras = self.layout.extras_to_predict(table)
+        extras = {**self.layout.extras_to_predict(table), **self.levels(table)}
         return Query(table, self.inputs(table), self.likelihood, extras, known, tasks)
 
     def warn_of_lost_weights(self, reading: Layout, table: Table) -> None:
@@ -180,6 +198,7 @@ class Schema:
     def fingerprint(self) -> str:
         """Of the encoding alone, whatever the layout's columns are called."""
         text = f"({self.features!r}, {self.likelihood.fingerprint()})"
+        text += repr(list(self.groups)) if self.groups else ""
         return hashlib.sha256(text.encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
@@ -191,6 +210,7 @@ class Schema:
             "label": self.likelihood.to_json(),
             "decimal": self.decimal,
             "matrix": self.matrix and asdict(self.matrix),
+            "groups": [{"name": group.name, "levels": group.levels} for group in self.groups],
         }
 
     @classmethod
@@ -207,7 +227,9 @@ class Schema:
         features = [feature(**entry) for entry in saved["features"]]
         likelihood = likelihood_from_json(**saved["label"])
         matrix = Matrix(**saved["matrix"]) if saved.get("matrix") else None
-        return cls(layout_of(**saved["roles"]), features, likelihood, saved["decimal"], matrix)
+        groups = [Grouping(**entry) for entry in saved.get("groups", ())]
+        layout = layout_of(**saved["roles"])
+        return cls(layout, features, likelihood, saved["decimal"], matrix, groups)
 
 
 def _warn(table: Table, warnings: list[tuple[str, str]]) -> None:

@@ -69,17 +69,21 @@ def _place(feature: Feature) -> tuple[int, bool]:
 
 
 def _chosen(table: Table, layout: Layout, settings: ColumnSettings) -> list[str]:
-    reserved = layout.reserved(table)
+    reserved, groups = layout.reserved(table), table.matching(settings.groups, "Check data.groups.")
     wanted = list(table.arrays) if table.images else table.names
     if settings.features is not None:
         wanted = table.matching(settings.features, "Check data.features.")
         if clash := [name for name in wanted if name in reserved]:
             roles = ", ".join(["task", "label", *layout.extra_columns])
             raise LDRError(f"data.features lists {listing(clash)}: the {roles} or split column.")
+        if both := [name for name in wanted if name in groups]:
+            raise LDRError(f"data.features and data.groups both list {listing(both)}. Choose one.")
     ignored = table.matching(settings.ignore, "Check data.ignore.")
+    if both := [name for name in ignored if name in groups]:
+        raise LDRError(f"data.ignore and data.groups both list {listing(both)}. Choose one.")
     if layout.split_column(table) in ignored:
         log.warning("data.ignore leaves the split in force. To use every row, set data.split= .")
-    skipped = {*reserved, *ignored}
+    skipped = {*reserved, *ignored, *groups}
     chosen = [name for name in wanted if name not in skipped]
     if settings.features is None and (ids := table.find(layout.task)) in chosen:
         log.warning(

@@ -15,6 +15,7 @@ from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.format import Model
 from ldr.fitted.state import ModelState
+from ldr.likelihoods.extras import group_key
 from ldr.likelihoods.predictive import Predictive
 from ldr.progress import Progress
 
@@ -86,6 +87,10 @@ def score(
         "tasks": len(by_task),
         "unknown_tasks": int((~by_task["known_task"]).sum()),
     }
+    if groups := model.schema.groups:
+        overall["unknown_levels"] = {
+            group.name: int((rows[group_key(i)] < 0).sum()) for i, group in enumerate(groups)
+        }
     if classes:
         added = {"accuracy": float(rows["label"].mean())}
         by_task["accuracy"] = rows["label"].groupby(rows["task"]).mean()

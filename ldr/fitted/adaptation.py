@@ -13,7 +13,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.data.values import places
 from ldr.errors import check_choice, listing
-from ldr.fitted import outliers, overlap
+from ldr.fitted import levels, outliers, overlap
 from ldr.fitted.final_pass import EarlierHeads, Solved, solve
 from ldr.fitted.format import Model
 from ldr.fitted.negatives import SyntheticNegatives
@@ -54,6 +54,7 @@ def adapt(
     check_choice("mode", mode, MODES)
     model.network.sharing.require_shared("Adapting")
     given = read_submission(model, table, reading, mode)
+    model = levels.with_new_levels(model, given)
     samples = reading.layout.samples(given.tasks)
     # Every task is solved from the prior, since the report has its evidence under that.
     fresh = _solve_from_the_prior(model, given, samples, progress)

@@ -13,9 +13,10 @@ from ldr.data.io.reader import Source
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.files import expand
-from ldr.fitted import adaptation, pickles
+from ldr.fitted import adaptation, levels, pickles
 from ldr.fitted.format import is_overtaken, read_model, write_model
 from ldr.fitted.state import ModelState
+from ldr.likelihoods.extras import group_key
 from ldr.locks import locked
 from ldr.progress import Progress
 
@@ -51,7 +52,8 @@ class FittedModel(ModelState):
 
         The columns are `task`, `prediction`, `std`, `lower` and `upper` (a 90% interval), and
         `known_task`, which is false where the learned prior had to answer. Ordinal and
-        categorical labels also get a `probability_<level>` for each level.
+        categorical labels also get a `probability_<level>` for each level. Each further
+        grouping has a `known_level_<group>`, which is false where its prior had to answer.
 
         For classes, `task` is the most probable of `tasks`, by default of all. For a wide table
         there is no `task`, and each of `tasks` has its own `prediction_<task>` and so on.
@@ -68,6 +70,20 @@ class FittedModel(ModelState):
         ids, _ = layout.chosen(self.tasks.index, tasks)
         values = layout.predict_tasks(self.predictor, query, ids)
         return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
+
+    @property
+    def group_effects(self) -> pd.DataFrame:
+        """By `group` and `level`: the `effect`, its `std`, and a 90% `lower` and `upper`.
+
+        An effect is added to the logit, or for plain numbers is in the label's units. With
+        `categorical` a level has one for each `class`.
+        """
+        return levels.level_effects(self)
+
+    @property
+    def group_scales(self) -> pd.Series:
+        """By `group`, the standard deviation of its levels' effects, in the same units."""
+        return levels.scales(self)
 
     def adapt(
         self,
@@ -115,6 +131,8 @@ class FittedModel(ModelState):
         """`predict` for a table that has been read, indexed by its row numbers."""
         query = self.schema.query(table, self.tasks.index, tasks)
         columns = self.schema.layout.predict(self.predictor, query, progress)
+        for number, group in enumerate(self.schema.groups):
+            columns[f"known_level_{group.name}"] = query.extras[group_key(number)].numpy() >= 0
         files = {"file": table.frame["file"]} if table.images else {}
         return pd.DataFrame(files | columns, index=table.frame.index, copy=False)
 

@@ -1,5 +1,6 @@
 """The rows that `adapt` is given, and what is to be done with each task's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ldr.data.examples import warn_of_lookalikes
+from ldr.data.groups import Grouping
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -40,6 +42,8 @@ class Submission:
     """Whether it is updated with rows of which some, it seems, were submitted before."""
     likelihood: Likelihood
     """The model's, with any units that the tasks have brought."""
+    groups: Sequence[Grouping]
+    """The model's, with any levels that the rows have brought."""
 
     def having(self, *statuses: str) -> Mask:
         """Marks the tasks with any of these statuses."""
@@ -58,6 +62,7 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     ids = pd.Index(names, name="task", dtype=index.dtype)
     warn_of_lookalikes(table, ids)
     model.schema.warn_of_lost_weights(reading.layout, table)
+    reading = reading.with_levels_of(examples.table)
     reading = reading.including(examples, ids if mode == "replace" else ids.difference(index))
     tasks = reading.tasks(examples, places.astype(np.int64), len(ids))
     numbers, digests = index.get_indexer(ids).astype(np.int64), tasks.digests()
@@ -80,4 +85,5 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     status = np.select(list(cases.values()), list(cases), default="updated")
     doubted = tasks.only((status == "updated") & (mode == "update"))
     repeats = grown, repeated, overlap.overlapping(model, doubted, numbers)
-    return Submission(ids, tasks, digests, numbers, status, *repeats, reading.likelihood)
+    encoding = reading.likelihood, reading.groups
+    return Submission(ids, tasks, digests, numbers, status, *repeats, *encoding)

@@ -18,11 +18,22 @@ Extras = Mapping[str, Tensor]
 
 Besides those in `RULES`, a task with units of its own has their `centre`, `scale` and `step`. One
 with a noise level has its whitened posterior under each draw, `noise_mean` and `noise_variance`.
+Under each `group_key` is the number of the row's level in that grouping, or -1 if it is unknown.
 """
 
 NO_EXTRAS: Extras = {}
 
 LARGEST_COUNT = 1e12
+
+
+def group_key(number: int) -> str:
+    """The name of the extra that holds the levels of this further grouping."""
+    return f"group{number}"
+
+
+def group_keys(extras: Extras) -> list[str]:
+    """Those that are among these."""
+    return [key for key in map(group_key, range(len(extras))) if key in extras]
 
 
 class Rule(NamedTuple):

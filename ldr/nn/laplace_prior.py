@@ -54,13 +54,20 @@ class LaplacePrior(NamedTuple):
     def restored(
         cls, prior: ModelPrior, saved: SavedLaplacePrior, default: Float[Tensor, "c p"]
     ) -> "LaplacePrior":
-        """A block that the earlier run lacked keeps its `default` position, with no information."""
+        """What the earlier run lacked keeps its `default` position, with no information.
+
+        That may be a block, or the levels at the end of a grouping's.
+        """
         values = torch.addcmul(prior.centre, prior.spread, default.detach())
         slopes, precisions = torch.zeros_like(values), torch.zeros_like(values)
         for kind, flat in (("value", values), ("slope", slopes), ("information", precisions)):
             for name, block in prior.split(flat).items():
-                if (chains := saved.get(f"{kind}.{name}")) is not None:
-                    block.copy_(chains[torch.arange(len(block)) % len(chains)])
+                if (chains := saved.get(f"{kind}.{name}")) is None:
+                    continue
+                block = (
+                    block[:, : chains.shape[1]] if name in prior.network.effects.names else block
+                )
+                block.copy_(chains[torch.arange(len(block)) % len(chains)])
         position = (values - prior.centre) / prior.spread
         return cls(position, slopes * prior.spread, precisions * prior.spread.square())
 

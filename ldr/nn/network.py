@@ -1,8 +1,10 @@
 """An encoder under Bayesian heads: from shared weights and a batch to evidence and predictions."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -14,8 +16,9 @@ from ldr.inference.kernels import cpu
 from ldr.inference.regression import Solution
 from ldr.likelihoods.base import Likelihood, Weights
 from ldr.likelihoods.predictive import Predictive
+from ldr.nn.effects import Effects
 from ldr.nn.encoders import Encoder, encoder_from_json
-from ldr.nn.sharing import Sharing, sharing_named, with_inputs
+from ldr.nn.sharing import Sharing, sharing_named
 from ldr.ragged.batch import Batch
 
 _LARGEST_FUSED_HEAD, _MOST_FUSED_OVERLAP = 128, 3
@@ -24,12 +27,15 @@ _CHEAP_NETWORK = 4096  # weights, which cost the kernels less than a row of a he
 
 @dataclass(frozen=True)
 class Network:
-    """Heads on [phi(x), the first `direct` inputs, 1], where phi is the encoder."""
+    """Heads on [phi(x), `direct` inputs, 1], where phi is the encoder; and shared effects."""
 
     encoder: Encoder
     direct: int
     inference: HeadInference
     sharing: Sharing = field(default_factory=Sharing)
+    effects: Effects = field(default_factory=Effects)
+    selected: tuple[int, ...] = ()
+    """The places of the direct inputs, unless they are the first."""
 
     def __post_init__(self) -> None:
         self.sharing.check(self.encoder, self.likelihood)
@@ -38,7 +44,9 @@ class Network:
         """The `architecture` of a saved model."""
         sizes = {"inputs": self.inputs, "hidden": self.hidden, "features": self.features}
         names = {"likelihood": self.likelihood.name, "sharing": self.sharing.name}
-        return {**sizes, "direct": self.direct, **names, "backbone": self.encoder.to_json()}
+        saved = {**sizes, "direct": self.direct, **names, "backbone": self.encoder.to_json()}
+        saved |= {"effects": self.effects.to_json()} if self.effects else {}
+        return saved | ({"selected": list(self.selected)} if self.selected else {})
 
     @classmethod
     def from_json(
@@ -50,7 +58,12 @@ class Network:
     ) -> "Network":
         """The inverse of `to_json`, given the user's `module` if the LDR was one."""
         sharing = sharing_named(saved["sharing"], deviation)
-        return cls(encoder_from_json(saved, module), saved["direct"], inference, sharing)
+        return cls(encoder_from_json(saved, module), 0, inference, sharing).laid_out_as(saved)
+
+    def laid_out_as(self, saved: dict[str, Any]) -> "Network":
+        """With the direct inputs and the effects of what `to_json` wrote."""
+        effects, selected = Effects.from_json(saved.get("effects")), saved.get("selected", ())
+        return replace(self, direct=saved["direct"], effects=effects, selected=tuple(selected))
 
     def inferring(self, **changes: Any) -> "Network":
         """With these fields of its `inference` changed."""
@@ -75,6 +88,11 @@ class Network:
     def features(self) -> int:
         """The encoder's outputs."""
         return self.encoder.features
+
+    @cached_property
+    def direct_places(self) -> np.ndarray:
+        """Of the direct inputs among all."""
+        return np.array(self.selected or range(self.direct), np.int64)
 
     @property
     def head_size(self) -> int:
@@ -104,14 +122,23 @@ class Network:
         self, weights: Weights, inputs: Float[Tensor, "rows d"]
     ) -> Float[Tensor, "c rows n"]:
         """[phi(x), the direct inputs] under the shared LDR."""
-        return with_inputs(self.encoder(weights, inputs), inputs, self.direct)
+        return self.with_inputs(self.encoder(weights, inputs), inputs)
+
+    def with_inputs(self, features: Tensor, inputs: Tensor) -> Tensor:
+        """The features, and then the direct inputs."""
+        if not self.direct:
+            return features
+        places = _on(self.selected, inputs.device) if self.selected else slice(self.direct)
+        return torch.cat([features, inputs[..., places].expand(*features.shape[:-1], -1)], dim=-1)
 
     def design(
         self, weights: Weights, batch: Batch, earlier: Heads | None = None, training: bool = False
     ) -> Design:
         """The batch's logits, as linear in each task's posterior. `earlier` heads fix its basis."""
-        inputs = self.sharing.head_inputs(self.encoder, self.direct, weights, batch, training)
+        inputs = self.sharing.head_inputs(self, weights, batch, training)
         rigid, at = Design.of(inputs, weights), earlier.linearisation if earlier else None
+        if (shift := self._shift(weights, batch)) is not None:
+            rigid = rigid._replace(offset=rigid.offset + shift)
         with full_precision(batch.mask.device):
             return self.sharing.with_deviation(self, weights, batch, rigid, at)
 
@@ -133,7 +160,8 @@ class Network:
         if prior:
             (start, _), earlier_noise = self.inference.apart(prior)
             batch = batch._replace(extras={**batch.extras, **earlier_noise})
-        packed, *results, noise = cpu.fused.fit(weights, batch, start, *method)
+        problem = weights, self.direct_places, batch, self._shift(weights, batch), start
+        packed, *results, noise = cpu.fused.fit(*problem, *method)
         heads = Heads(packed, packed[..., :0])
         heads = heads.with_noise(noise) if self.likelihood.task_noise else heads
         return Fit(prior.updated(heads) if prior else heads, *results)
@@ -149,10 +177,14 @@ class Network:
         """
         heads, noise = self.inference.apart(heads)
         if self.fuses(batch):
-            arranged = arranged or cpu.fused.arrange(weights, self.inputs)
+            arranged = arranged or cpu.fused.arrange(weights, self.inputs, self.direct_places)
             mean, variance = cpu.fused.logits(arranged, batch, heads.packed).unbind(-1)
+            if (shift := self._shift(weights, batch)) is not None:
+                mean = mean + shift
         else:
             mean, variance = heads.logits(*self.design(weights, batch, heads)[:2])
+        if self.effects.levels:
+            variance = variance + self.effects.variance(weights, batch)
         real = batch.mask.flatten().bool()
         padded = not real.all()
 
@@ -167,3 +199,13 @@ class Network:
 
         extras = {name: by_row(x) for name, x in {**batch.extras, **noise}.items()}
         return self.inference.predictive(weights, by_output(mean), by_output(variance), extras)
+
+    def _shift(self, weights: Weights, batch: Batch) -> Tensor | None:
+        return self.effects.shift(weights, batch) if self.effects else None
+
+
+@lru_cache(maxsize=64)
+def _on(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept there, since a CUDA graph cannot copy from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(places, device=device)

@@ -138,7 +138,7 @@ class Predictor(nn.Module):
 
     @cached_property
     def _arranged(self) -> Any:
-        return cpu.fused.arrange(self.weights, self.network.inputs)
+        return cpu.fused.arrange(self.weights, self.network.inputs, self.network.direct_places)
 
     def _blank(self, statistic: Statistic, *shape: int) -> Tensor:
         """Room for the results. Trying the statistic on no rows shows how many it has."""

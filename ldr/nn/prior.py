@@ -6,16 +6,18 @@ from torch import Tensor
 
 from ldr.likelihoods.base import Weights
 from ldr.nn.blocks import Blocks, register
+from ldr.nn.effects import LOG_SPREADS, SCALES
 from ldr.nn.network import Network
 
 
 class ModelPrior(Blocks):
-    """The blocks of the encoder, the heads and the sharing, and the map from those to weights.
+    """The blocks of the encoder, the heads, the sharing and the effects, and their map to weights.
 
     Args:
         columns: The table column behind each input. A column's inputs share one relevance.
-        hyperprior: `flat` drops the prior on the blocks of the `HeadPrior`.
+        hyperprior: `flat` drops the prior on the blocks of the `HeadPrior`, and on effects' scales.
         intercept: The centre of the prior on the heads' mean intercept.
+        point: Whether it is for a point estimate, whose effects have variational posteriors.
     """
 
     precision: Float[Tensor, " p"]
@@ -31,15 +33,18 @@ class ModelPrior(Blocks):
         covariance: str = "diagonal",
         hyperprior: str = "weak",
         intercept: float = 0.0,
+        point: bool = False,
     ) -> None:
-        encoder, sharing, direct = network.encoder, network.sharing, columns[: network.direct]
+        encoder, sharing = network.encoder, network.sharing
+        direct = tuple(columns[place] for place in network.direct_places)
         head = sharing.head_prior(
             network.likelihood, encoder.features, direct, covariance, intercept
         )
         blocks = encoder.blocks(len(set(columns)), sharing.copies(tasks))
-        super().__init__(blocks | head.blocks | sharing.blocks())
+        blocks |= head.blocks | sharing.blocks()
+        super().__init__(blocks | network.effects.blocks(network.likelihood, point))
         self.network, self.head = network, head
-        flat = head.blocks if hyperprior == "flat" else {}
+        flat = {LOG_SPREADS, *([*head.blocks, SCALES] if hyperprior == "flat" else ())}
         register(
             self,
             precision=self.table(lambda name, _: name not in flat),
@@ -56,5 +61,5 @@ class ModelPrior(Blocks):
         """The weights that these positions stand for."""
         values, centres = self.values(position), self.split(self.centre.unsqueeze(0))
         weights = self.network.encoder.weights(values, centres, self.columns)
-        weights |= self.head(values, len(position))
+        weights |= self.head(values, len(position)) | self.network.effects.weights(values)
         return weights | self.network.sharing.weights(values, position)

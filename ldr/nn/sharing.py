@@ -66,11 +66,11 @@ class Sharing:
         return 0
 
     def head_inputs(
-        self, encoder: Encoder, direct: int, weights: Weights, batch: Batch, training: bool
+        self, network: "Network", weights: Weights, batch: Batch, training: bool
     ) -> Float[Tensor, "c tasks m a"]:
-        """[phi(x), the first `direct` inputs, 1] for every row of every task."""
-        features = encoder(weights, batch.inputs, training)
-        return batch.by_task(with_one(with_inputs(features, batch.inputs, direct)))
+        """[phi(x), the direct inputs, 1] for every row of every task."""
+        features = network.encoder(weights, batch.inputs, training)
+        return batch.by_task(with_one(network.with_inputs(features, batch.inputs)))
 
     def with_deviation(
         self, network: "Network", weights: Weights, batch: Batch, rigid: Design, at: Tensor | None
@@ -159,12 +159,12 @@ class NoSharing(Sharing):
         return (tasks + 1,)
 
     def head_inputs(
-        self, encoder: Encoder, direct: int, weights: Weights, batch: Batch, training: bool
+        self, network: "Network", weights: Weights, batch: Batch, training: bool
     ) -> Float[Tensor, "c tasks m a"]:
         numbers = batch.tasks % weights["ldr.bias1"].shape[1]
         own = {k: w.index_select(1, numbers) for k, w in weights.items() if k.startswith("ldr.")}
         inputs = batch.by_task(batch.inputs[None])
-        return with_one(with_inputs(activations(own, inputs).features, inputs, direct))
+        return with_one(network.with_inputs(activations(own, inputs).features, inputs))
 
 
 def sharing_named(name: str, deviation: float | None = None) -> Sharing:
@@ -189,13 +189,6 @@ def deviation_jacobian(
             gain = slope @ normalize(direction, dim=-1).mT
             columns += [gain * below, gain]
     return torch.cat(columns, dim=-1)
-
-
-def with_inputs(features: Tensor, inputs: Tensor, direct: int) -> Tensor:
-    """The features, and then the first `direct` inputs."""
-    if not direct:
-        return features
-    return torch.cat([features, inputs[..., :direct].expand(*features.shape[:-1], -1)], dim=-1)
 
 
 def with_one(features: Tensor) -> Tensor:

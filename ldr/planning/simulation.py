@@ -103,7 +103,7 @@ def linearise(
     heads = weights["head.mean"] + whitened @ weights["head.factor"][0].T
     index = torch.arange(len(flat)).view(tasks, rows)
     batch = Batch.unlabelled(flat, index, index[:, 0])
-    features = sharing.head_inputs(encoder, network.direct, weights, batch, training=False)
+    features = sharing.head_inputs(network, weights, batch, training=False)
     design = Design.of(features, weights)
     own = sharing.with_deviation(network, weights, batch, design, whitened[None]).matrix[0]
     shared = features[0] * spreads["head.mean"]

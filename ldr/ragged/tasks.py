@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ldr.likelihoods.extras import NO_EXTRAS, RULES, Extras
+from ldr.likelihoods.extras import NO_EXTRAS, RULES, Extras, group_keys
 from ldr.ragged.batch import Batch, send
 
 Indices = NDArray[np.int64]
@@ -220,7 +220,7 @@ class Tasks:
     def digests(self) -> Indices:
         """A 64-bit fingerprint of each task's examples. Digests add when examples are pooled."""
         rows, hashes = self.input_hashes(), _scramble(_bits(self.labels)[self.order] + np.uint64(1))
-        for name in filter(self.extras.__contains__, RULES):
+        for name in [*filter(self.extras.__contains__, RULES), *group_keys(self.extras)]:
             hashes = _scramble(hashes + _bits(self.extras[name])[self.order])
         hashes = _scramble(hashes + _scramble(rows[self.rows_of(self.order)]))
         totals = np.concatenate([np.zeros(1, np.uint64), hashes.cumsum()])

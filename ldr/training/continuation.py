@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -66,14 +66,16 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
     used = {column_key(feature.name) for feature in schema.features}
     numeric = {column_key(f.name) for f in schema.features if isinstance(f, Numeric)}
     texts = {column_key(f.name) for f in schema.features if isinstance(f, Text)}
+    groups = {column_key(group.name) for group in schema.groups}
     positive = [getattr(schema.likelihood, "positive", "")]
     wanted = spelt([settings.positive]) if settings.positive else positive
     arrays = [feature for feature in schema.features if isinstance(feature, ArrayInput)]
     sides = {max(image_axes(tuple(x.shape))[1:]) for x in arrays if is_image(tuple(x.shape))}
     conflicts = {
         "data.features": settings.features is not None and used - named("features"),
-        "data.ignore": used & named("ignore"),
+        "data.ignore": (used | groups) & named("ignore"),
         "data.categorical": (numeric | texts) & named("categorical"),
+        "data.groups": settings.groups and named("groups") != groups,
         "data.text": named("text") - texts,
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
         "data.positive": places(positive, wanted, level_keys)[0] < 0,
@@ -100,10 +102,14 @@ def warn_of_lost_heads(earlier: ModelState, dataset: TaskDataset) -> None:
         )
 
 
-def network(earlier: ModelState, inference: HeadInference, settings: ModuleSettings) -> Network:
-    """The earlier encoder and heads, which the settings must not contradict."""
+def network(
+    earlier: ModelState, schema: Schema, inference: HeadInference, settings: ModuleSettings
+) -> Network:
+    """The earlier encoder, heads and grids, which the settings must not contradict."""
     encoder, direct = copy.deepcopy(earlier.network.encoder), earlier.network.direct
-    found = Network(encoder, direct, inference, sharing_named(settings.sharing, settings.deviation))
+    effects = replace(earlier.network.effects, levels=schema.level_counts)
+    sharing = sharing_named(settings.sharing, settings.deviation)
+    found = Network(encoder, direct, inference, sharing, effects, earlier.network.selected)
     for each in (earlier.network, found):
         each.sharing.require_shared("init")
     kept = {"hidden": encoder.hidden, "features": encoder.features, "backbone": encoder.kind}
@@ -117,6 +123,8 @@ def network(earlier: ModelState, inference: HeadInference, settings: ModuleSetti
             )
     if settings.direct_inputs < direct:
         raise LDRError(f"init keeps the earlier run's heads, which see {direct} direct_inputs.")
+    if settings.grids is not None and settings.grids < len(effects.grids):
+        raise LDRError(f"init keeps the earlier run's grids, of which it has {len(effects.grids)}.")
     return found
 
 

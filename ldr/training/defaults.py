@@ -16,6 +16,7 @@ from ldr.data.io.loaders import LoadedRows
 from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
+from ldr.nn.effects import Effects
 from ldr.nn.encoders import ENCODERS, ConvEncoder, Encoder, ModuleEncoder, TanhEncoder
 from ldr.nn.image_shape import is_image
 from ldr.nn.network import Network
@@ -48,7 +49,9 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
             f"{settings.direct_inputs}. Raise model.direct_inputs, or leave out columns with many "
             "levels."
         )
-    return Network(encoder, direct, inference, sharing)
+    if dataset.schema.groups:
+        sharing.require_shared("data.groups")
+    return Network(encoder, direct, inference, sharing, Effects(levels=dataset.schema.level_counts))
 
 
 def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -> Encoder:

@@ -44,6 +44,7 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
     task_column: str | int | None = setting(None, "its name or position; without it, one task")
     _: KW_ONLY
     categorical: Sequence[str | int] = setting((), "the columns of X whose numbers are codes")
+    groups: Sequence[str | int] = setting((), "the columns of X that are further groupings")
     text: Sequence[str | int] = setting((), "the columns of X that the encoder embeds")
     random_state: int | np.random.RandomState | None = setting(0, "fixes every random number")
 
@@ -112,7 +113,7 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
 
     def _fit(self, frame: pd.DataFrame, sample_weight: ArrayLike | None, **reading: Any) -> None:
         check(self)
-        for key in ("categorical", "text"):
+        for key in ("categorical", "groups", "text"):
             reading[key] = [self._column(key, x, frame) for x in _listed(getattr(self, key))]
         if sample_weight is not None:
             frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})

@@ -10,12 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ldr.fitted.backfitting import Backfit, LevelPrior, backfit
 from ldr.fitted.final_pass import solve
 from ldr.fitted.model import FittedModel
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.overlap import marks_of
 from ldr.inference.distributed import DistributedContext
+from ldr.nn.effects import LOG_SPREADS
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
+from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.nn.store import HeadStore
 from ldr.nn.tuned_prior import tuned_fisher
@@ -55,6 +58,9 @@ def finish(
     weights |= encoder.statistics(weights, (batch.inputs for batch in batches()))
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.float() for name, weight in weights.items()}
+    if network.effects.levels:
+        levels = backfit(network, weights, tasks, _level_prior(data, prior, last), None, context)
+        weights, laplace_prior = levels.weights, laplace_prior | _of_levels(network, levels)
     # First, or their scratch memory would come on top of the heads'.
     digests, marks = tasks.digests(), marks_of(tasks)
     packed, evidence = solve(
@@ -77,6 +83,29 @@ def finish(
         laplace_prior=laplace_prior.copy,
         marks=marks.copy,
     )
+
+
+def _level_prior(data: TaskDataModule, prior: ModelPrior, position: Tensor) -> LevelPrior:
+    """With what an earlier run's absent rows said of each level."""
+    effects = prior.network.effects
+    levels = torch.arange(sum(effects.sizes)) >= effects.group_spans[0].start
+    if not (earlier := continuation.laplace_prior(data.init, data.dataset, prior, position)):
+        return LevelPrior(levels)
+    centre, slope, information = (
+        torch.cat([prior.split(x)[name][0] for name in effects.names]).cpu() for x in earlier
+    )
+    return LevelPrior(levels, 1 + information, slope + information * centre)
+
+
+def _of_levels(network: Network, levels: Backfit) -> SavedLaplacePrior:
+    """A few batches miss most levels, so their Laplace prior comes from their posterior."""
+    parts = {"value": levels.mean, "slope": levels.mean, "information": levels.precision - 1}
+    terms = list(zip(network.effects.names, network.effects.spans, strict=True))
+    return {
+        f"{kind}.{name}": part[None, span].float()
+        for kind, part in parts.items()
+        for name, span in terms[len(network.effects.grids) :]
+    }
 
 
 def _laplace_prior(
@@ -103,7 +132,8 @@ def _laplace_prior(
     ):
         information += earlier.information
         rows += continuation.absent_rows(data.init, data.dataset)
-    return LaplacePrior(position, slope, information).saved(prior) | {
+    saved = LaplacePrior(position, slope, information).saved(prior)
+    return {name: x for name, x in saved.items() if not name.endswith(LOG_SPREADS)} | {
         **backbone,
         "rows": torch.tensor(rows, dtype=torch.float64),
         "intercept": torch.tensor(prior.head.intercept, dtype=torch.float64),

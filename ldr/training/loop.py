@@ -24,6 +24,7 @@ from ldr.settings import ModuleSettings
 from ldr.training import continuation, defaults, hardware, step
 from ldr.training.coordinates import Coordinates, FlatView
 from ldr.training.datamodule import TaskDataModule
+from ldr.training.jitter import Jitter
 from ldr.training.monitor import Monitor
 from ldr.training.run import Run
 from ldr.training.trajectory import Trajectory
@@ -81,7 +82,7 @@ class Loop:
     def log_posterior(self, batch: Batch, position: Tensor) -> Slope:
         """Over the batches of all the ranks, for an optimiser of ours that is stepped by hand."""
         with self._working_on(batch, position) as batch:
-            found = step.evaluate(self.learner, position, batch, self._graphs)
+            found = self._evaluate(position, batch)
         value, gradient, diagnostics = step.averaged(self.learner.context, *found)
         self._note(diagnostics, batch)
         return Slope(value, gradient)
@@ -93,8 +94,7 @@ class Loop:
             if self._tuned_prior:
                 loss, diagnostics = self._loss_by_autograd(position, batch)
             else:  # compiled kernels and CUDA graphs give the gradient with the value
-                found = step.evaluate(self.learner, position, batch, self._graphs)
-                value, gradient, diagnostics = found
+                value, gradient, diagnostics = self._evaluate(position, batch)
                 factor = self._factor(diagnostics)
                 loss = self.coordinates.attach((value * factor).sum(), gradient * factor[:, None])
         self._note(step.averaged(self.learner.context, diagnostics)[0], batch)
@@ -140,12 +140,18 @@ class Loop:
             same = batch.inputs.dtype == position.dtype
             yield batch if same else batch.to(position.device, position.dtype)
 
+    def _evaluate(self, position: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Diagnostics]:
+        jitter = Jitter(self.run.prior, position, self._seed, self.run.batches)
+        value, gradient, found = step.evaluate(self.learner, jitter.position, batch, self._graphs)
+        return jitter.elbo(value), jitter.elbo_gradient(gradient), found
+
     def _loss_by_autograd(self, position: Tensor, batch: Batch) -> tuple[Tensor, Diagnostics]:
         assert self._tuned_prior
         backbone = self._tuned_prior.log_density()  # first, so that its gradient is made last
+        jitter = Jitter(self.run.prior, position, self._seed, self.run.batches)
         with self._arithmetic():
-            evidence, diagnostics = weighted_evidence(self.run.prior, position, batch)
-        value, _ = step.with_prior(self.learner, position, evidence)
+            evidence, diagnostics = weighted_evidence(self.run.prior, jitter.position, batch)
+        value = jitter.elbo(step.with_prior(self.learner, jitter.position, evidence)[0])
         return ((value + backbone) * self._factor(diagnostics)).sum(), diagnostics
 
     def _factor(self, diagnostics: Diagnostics) -> Float[Tensor, " c"]:
@@ -180,5 +186,6 @@ def _schedule(
 def _affordable_draws(run: Run, megabytes: float) -> int:
     """How many draws, each with a head for every task, fit the budget. One always does."""
     heads = run.structure["tasks"] * HeadSizes.of(run.network).numbers
-    numbers = heads + run.prior.size + run.network.head_size**2
+    effects = sum(run.network.effects.sizes) * run.network.likelihood.outputs
+    numbers = heads + run.prior.size + run.network.head_size**2 + 3 * effects  # and variances
     return max(1, int(megabytes * 1e6 // (4 * numbers)))

@@ -8,6 +8,8 @@ from lightning import Trainer
 from ldr.errors import LDRError
 from ldr.inference.dynamics import State
 from ldr.likelihoods.base import Weights
+from ldr.likelihoods.extras import group_key
+from ldr.nn.effects import SCALES
 from ldr.nn.gradient import Diagnostics
 from ldr.nn.network import Network
 from ldr.training.step import Learner
@@ -103,4 +105,8 @@ def _prior_scales(network: Network, weights: Weights) -> dict[str, torch.Tensor]
     scales = dict(zip(("head_features", "head_inputs", "head_intercept"), groups, strict=True))
     scales |= {title: weights[name] for title, name in _LAYERS.items() if name in weights}
     scales |= {name: weight for name, weight in weights.items() if "." not in name}
+    if network.effects:
+        terms = [f"grid{i}" for i in range(len(network.effects.grids))]
+        terms += map(group_key, range(len(network.effects.levels)))
+        scales |= dict(zip(terms, weights[SCALES].unbind(1), strict=True))
     return {f"prior/{name}": x.square().mean().sqrt() for name, x in scales.items() if x.numel()}

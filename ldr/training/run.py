@@ -95,6 +95,7 @@ class Run:
             settings.covariance,
             settings.hyperprior,
             structure["intercept"],
+            point,
         )
         generator = torch.Generator().manual_seed(settings.seed)
         self.start_at(self.prior.initial_position(structure["chains"], generator), {})
@@ -198,7 +199,8 @@ class Run:
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":
         """The run of a checkpoint, if that has the sizes of this one."""
         self._check(checkpoint["ldr"]["structure"])
-        return self.from_checkpoint(checkpoint, self.given_network, settings)
+        network = self.given_network.laid_out_as(checkpoint["ldr"]["structure"]["architecture"])
+        return self.from_checkpoint(checkpoint, network, settings)
 
     def solve_heads(
         self,
@@ -244,8 +246,19 @@ class Run:
         return [float(x.detach().nansum()) for x in self.as_module().parameters()]
 
     def _check(self, structure: Structure) -> None:
-        if structure | {"label": None} != self.structure | {"label": None}:  # `coding` covers it
+        if _binding(structure) != _binding(self.structure):
             raise LDRError("This module or checkpoint was built for other data or sizes.")
+
+
+def _binding(structure: Structure) -> Structure:
+    """What two runs on the same data and settings must agree on.
+
+    `coding` covers the labels and the levels. What was screened from the data stays as the run
+    found it, since another release or processor may find otherwise.
+    """
+    sizes = dict(structure["architecture"], effects=None, selected=None)
+    sizes["direct"] = min(sizes["direct"], 1) if sizes["direct"] < sizes["inputs"] else None
+    return structure | {"label": None, "architecture": sizes}
 
 
 def network_for(data: TaskDataModule, settings: ModuleSettings) -> Network:
@@ -253,7 +266,7 @@ def network_for(data: TaskDataModule, settings: ModuleSettings) -> Network:
     data.embed_with(settings.encoder)
     inference = _inference(data.dataset.schema.likelihood, settings)
     if data.init is not None:
-        return continuation.network(data.init, inference, settings)
+        return continuation.network(data.init, data.dataset.schema, inference, settings)
     network = defaults.network(data.dataset, inference, settings)
     if len(data.dataset.holdout):
         network.sharing.require_shared("holdout_tasks")

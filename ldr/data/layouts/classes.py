@@ -48,6 +48,11 @@ class Classes(Layout):
             raise LDRError(
                 "data.holdout_tasks holds out one class, and it takes two to tell apart."
             )
+        if settings.groups:
+            raise LDRError(
+                "data.classes sets every row against every class, so a group's effect would favour "
+                "none. For classes with data.groups, use data.label with likelihood=categorical."
+            )
         binary = settings.likelihood in AUTO or likelihood_class(settings.likelihood).binary
         if settings.positive is not None or settings.levels is not None or not binary:
             raise LDRError(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ldr.inference.kernels.cpu import network, posteriors, surrogate, threads
 from ldr.inference.kernels.cpu import newton as at
+from ldr.inference.kernels.cpu.effects import EffectsMap
 from ldr.inference.kernels.cpu.lanes import empty
 from ldr.inference.kernels.cpu.layout import Chunk, chunks, gather, scatter
 from ldr.inference.kernels.cpu.network import Activations, Parameters
@@ -33,9 +34,11 @@ class Arranged(NamedTuple):
     parameters: Parameters
     diagonal: bool
     """Whether the heads' factor is."""
+    direct: np.ndarray
+    """The places of the inputs that the heads see."""
 
 
-def arrange(weights: Weights, inputs: int) -> Arranged:
+def arrange(weights: Weights, inputs: int, direct: np.ndarray) -> Arranged:
     """Each layer's biases become the last row of its matrix."""
     mean, factor = (weights[name].detach().contiguous() for name in ("head.mean", "head.factor"))
     layers = [mean.new_zeros(len(mean), fan_in + 1, 0) for fan_in in (inputs, 0)]
@@ -43,14 +46,17 @@ def arrange(weights: Weights, inputs: int) -> Arranged:
         pairs = ((weights[f"ldr.weight{i}"], weights[f"ldr.bias{i}"]) for i in (1, 2))
         layers = [torch.cat([weight, bias.unsqueeze(1)], 1).detach() for weight, bias in pairs]
     parameters = Parameters(*(x.numpy() for x in (*layers, mean, factor)))
-    return Arranged(parameters, not factor.tril(-1).any())
+    return Arranged(parameters, not factor.tril(-1).any(), direct)
 
 
 class _Network:
-    """Some copies of the shared weights, and the batch that they are to run on."""
+    """Some copies of the shared weights, and the batch that they are to run on.
 
-    def __init__(self, parameters: Parameters, diagonal: bool, batch: Batch) -> None:
-        self.parameters, self.diagonal = parameters, diagonal
+    Any `shift` [copies, tasks, m] is added to the logits.
+    """
+
+    def __init__(self, weights: Arranged, batch: Batch, shift: np.ndarray | None = None) -> None:
+        (self.parameters, self.diagonal, self.direct), self.shift = weights, shift
         self.inputs, self.index = batch.inputs.detach().numpy(), batch.index.numpy()
 
     def chunks(self, copies: int) -> list[Chunk]:
@@ -69,12 +75,16 @@ class _Network:
             features=empty(copies, rows, size, dtype=dtype),
             offset=empty(copies, rows, dtype=dtype),
             design=empty(copies, rows, size, dtype=dtype),
+            direct=self.direct,
         )
 
     def forward(self, chunk: Chunk) -> tuple[Parameters, Activations]:
         own = Parameters(*(part[chunk.copies] for part in self.parameters))
         activations = self.activations(chunk, len(own.mean))
         network.forward(own, self.diagonal, activations)
+        if self.shift is not None:
+            shift = self.shift[chunk.copies, chunk.tasks].reshape(len(own.mean), -1, 1)
+            activations.offset[...] += gather(shift, chunk.slots, own.mean.dtype)[:, :, 0]
         return own, activations
 
 
@@ -131,7 +141,9 @@ def gradient(
 ) -> tuple[Tensor, ...]:
     """The gradient in the position, and then the fields of `nn.gradient.Diagnostics`."""
     mapped, chains = PriorMap(prior, position.detach().numpy()), len(position)
-    shared = _Network(mapped.parameters, mapped.diagonal, batch)
+    effects = EffectsMap(prior, position.detach().numpy(), batch) if prior.network.effects else None
+    arranged = Arranged(mapped.parameters, mapped.diagonal, prior.network.direct_places)
+    shared = _Network(arranged, batch, effects.shift if effects else None)
     by_autograd = learns_extras(likelihood)
     parameters = {
         name: torch.from_numpy(value).requires_grad_(by_autograd)
@@ -140,6 +152,7 @@ def gradient(
     labels, weight = _Labels(likelihood, batch, parameters, chains), batch.weight.numpy()
     totals = np.empty((chains, len(weight), at.TOTALS), labels.targets.dtype)
     by_extra = np.empty_like(labels.targets[..., 2:])
+    by_offset = np.empty(labels.targets.shape[:-1], mapped.parameters.mean.dtype)
 
     def work(chunk: Chunk) -> tuple[Parameters, np.ndarray]:
         own, activations = shared.forward(chunk)
@@ -156,6 +169,8 @@ def gradient(
             _as(solved.gradient, dtype).reshape(copies, rows, size, LANES),
             by_task,
         )
+        if effects:
+            scatter(upstream[0], chunk.slots, by_offset[chunk.copies, chunk.tasks])
         part = Parameters(*(np.zeros(x.shape, dtype) for x in own))
         scratch = empty(rows, own.layer2.shape[1], dtype=dtype)
         network.backward(own, mapped.diagonal, activations, upstream, scratch, part)
@@ -177,8 +192,11 @@ def gradient(
     elif parameters:  # a Gaussian row's weight is noise^-2, and its constant -log(noise)
         rows = batch.row_weights.numpy().sum(1) @ weight
         slopes = {"noise": (-2 * by_log_weight - rows) / mapped.likelihood_parameters["noise"]}
+    by_position = mapped.backward(summed, slopes)
+    if effects:
+        effects.backward(by_offset * weight[:, None], by_position)
     results = (
-        mapped.backward(summed, slopes),
+        by_position,
         ((totals[..., at.EVIDENCE] + labels.constant) @ weight).astype(summed.mean.dtype),
         totals[..., at.LAST_GAIN].sum(1) / np.count_nonzero(weight),
         (~np.isfinite(totals[..., at.LOGDET])).sum(1, np.float32),
@@ -187,13 +205,20 @@ def gradient(
 
 
 def fit(
-    weights: Weights, batch: Batch, start: Tensor | None, posterior: str, likelihood: Likelihood
+    weights: Weights,
+    direct: np.ndarray,
+    batch: Batch,
+    shift: Tensor | None,
+    start: Tensor | None,
+    posterior: str,
+    likelihood: Likelihood,
 ) -> tuple[Tensor, ...]:
     """Each head as `Heads.packed` has it; its evidence; its residual; and any noise level.
 
     Given heads to `start` from, the new ones are in the coordinates where those are N(0, I).
     """
-    shared = _Network(*arrange(weights, batch.inputs.shape[1]), batch)
+    arranged = arrange(weights, batch.inputs.shape[1], direct)
+    shared = _Network(arranged, batch, None if shift is None else shift.numpy())
     copies, size = weights["head.mean"].shape
     labels, tasks = _Labels(likelihood, batch, weights, copies), len(batch.mask)
     numbers = size * (size + 3) // 2
@@ -218,7 +243,7 @@ def fit(
 
 def logits(weights: Arranged, batch: Batch, packed: Tensor) -> Tensor:
     """[c, tasks, m, 2]: the mean and variance of each row's logit under these heads."""
-    shared, (copies, size) = _Network(*weights, batch), weights.parameters.mean.shape
+    shared, (copies, size) = _Network(weights, batch), weights.parameters.mean.shape
     by_task, dtype = packed.transpose(0, 1).flatten(1).numpy(), shared.parameters.mean.dtype
     moments = np.empty((copies, *batch.mask.shape, 2), dtype)
 

@@ -39,6 +39,8 @@ class Activations(NamedTuple):
     """[c, rows]"""
     design: np.ndarray
     """[c, rows, a]"""
+    direct: np.ndarray
+    """The places of the direct inputs, as plain numbers."""
 
 
 @helper
@@ -74,8 +76,8 @@ def propagate(
     _layer(hidden, inputs, parameters.layer1[copy])
     _layer(features, hidden, parameters.layer2[copy])
     for j in range(len(inputs)):
-        for k in range(size - learned - 1):
-            features[j, learned + k] = inputs[j, k]
+        for k, place in enumerate(activations.direct):
+            features[j, learned + k] = inputs[j, place]
         logit = zero(features)
         for k in range(size):
             logit += features[j, k] * mean[k]

@@ -44,7 +44,8 @@ class PriorMap:
 
     def __init__(self, prior: "ModelPrior", position: np.ndarray) -> None:
         self._priors, self._starts = prior.head.priors, prior.starts
-        assert prior.starts.keys() <= {*_KNOWN, *self._priors}, "a block would get no gradient"
+        own = {name for name in prior.starts if not name.startswith("effects.")}
+        assert own <= {*_KNOWN, *self._priors}, "a block would get no gradient"
         shape, self._spread = prior.network.encoder, prior.spread.numpy()
         starts = _Starts(*(prior.starts.get(name, -1) for name in _BLOCKS))
         values = prior.centre.numpy() + self._spread * position

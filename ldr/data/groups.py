@@ -1,0 +1,100 @@
+"""Further groupings of the rows, which may be nested in the tasks, hold them, or cross them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from ldr.data import values
+from ldr.data.examples import Examples, distinct
+from ldr.data.table import Table
+from ldr.errors import LDRError, counted
+from ldr.ragged.tasks import Indices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A column of ids. As with tasks, they are text as typed, and a level's number is its place."""
+
+    name: str
+    levels: list[str]
+
+    def numbers(self, table: Table) -> Indices:
+        """Of each row's level, or -1 if that is empty or unknown."""
+        return values.places(self._index, self._ids(table))
+
+    def including(self, table: Table) -> "Grouping":
+        """With the table's other levels at the end."""
+        ids = distinct(pd.Index(self._ids(table)))
+        new = ids[(values.places(self._index, ids) < 0) & (ids != "")]
+        if alike := values.lookalikes(new, values.id_keys):
+            log.warning(
+                f"{table.location(self.name)}: {alike[0]!r} and {alike[1]!r} are two levels, "
+                "though they may be one value that was written in two ways. If they are one, spell "
+                "them alike."
+            )
+        return replace(self, levels=[*self.levels, *new]) if len(new) else self
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.levels, dtype=values.TEXT)
+
+    def _ids(self, table: Table) -> pd.Series:
+        remedy = "The model was trained with it in data.groups. An empty cell is a new level."
+        return table.text(table.require(self.name, remedy))
+
+
+def fit_groups(examples: Examples, names: Sequence[str], reserved: list[str]) -> list[Grouping]:
+    """Those that `data.groups` names, with the levels of these training rows."""
+    table, groups = examples.table, []
+    for name in table.matching(names, "Check data.groups."):
+        column = table.require(name, "Check data.groups.")
+        if column in reserved:
+            raise LDRError(
+                f"data.groups lists {column!r}, which is the column of tasks or has another role. "
+                "List only the further groupings."
+            )
+        groups.append(Grouping(column, []).including(table))
+    numbers = {group.name: group.numbers(table)[examples.rows] for group in groups}
+    tasks = pd.factorize(examples.tasks)[0]
+    for group in groups:
+        _check(table, group, numbers[group.name], tasks)
+    for first, second in combinations(numbers, 2):
+        if _are_one_grouping(numbers[first], numbers[second]):
+            raise LDRError(
+                f"{table.source}: {first!r} and {second!r} group the training rows alike, so their "
+                "effects cannot be told apart. Leave one out of data.groups."
+            )
+    return groups
+
+
+def _check(table: Table, group: Grouping, numbers: Indices, tasks: Indices) -> None:
+    if len(group.levels) < 2:
+        raise LDRError(
+            f"{table.location(group.name)} has {counted(len(group.levels), 'level')} in the "
+            "training rows, and a grouping needs two. Leave it out of data.groups."
+        )
+    if _are_one_grouping(numbers, tasks):
+        raise LDRError(
+            f"{table.location(group.name)} repeats the tasks: each has a level of its own, whose "
+            "effect its head has already. List it in data.ignore, and not in data.groups."
+        )
+    if empty := np.count_nonzero(numbers < 0):
+        log.warning(
+            f"{table.location(group.name)} is empty in {counted(empty, 'training row')}, which "
+            "get no effect from it."
+        )
+
+
+def _are_one_grouping(first: Indices, second: Indices) -> bool:
+    """Whether they differ only in their names for the levels, where both have one."""
+    both = (first >= 0) & (second >= 0)
+    first, second = first[both], second[both]
+    pairs = first * (second.max(initial=0) + 1) + second
+    return both.any() and len({len(pd.unique(x)) for x in (first, second, pairs)}) == 1
