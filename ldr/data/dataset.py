@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from ldr.data.groups import fit_groups
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema, labels_of
+from ldr.data.screening.screen import Screen
 from ldr.data.selection import fit_features
 from ldr.data.streaming import tasks_of
 from ldr.data.table import Table
@@ -45,6 +47,11 @@ class TaskDataset:
     unlabelled: int
     chosen_as: str | None = None
     """Why `auto` chose the likelihood, if it did."""
+
+    @cached_property
+    def screen(self) -> Screen:
+        """What the training rows suggest for the model."""
+        return Screen(self.schema, self.train)
 
 
 def prepare(

@@ -1,6 +1,7 @@
-"""Settings that follow from the size of the data, and from nothing else about it."""
+"""Settings that follow from the data: from its size, and from what screening finds in it."""
 
 import math
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -8,16 +9,14 @@ from torch import nn
 
 from ldr.data.batching import BatchStream
 from ldr.data.dataset import TaskDataset
-from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.packed import PackedInput
-from ldr.data.encoding.text import Text
 from ldr.data.io.arrays import INPUTS
 from ldr.data.io.loaders import LoadedRows
-from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
 from ldr.nn.effects import Effects
 from ldr.nn.encoders import ENCODERS, ConvEncoder, Encoder, ModuleEncoder, TanhEncoder
+from ldr.nn.grids import Grids
 from ldr.nn.image_shape import is_image
 from ldr.nn.network import Network
 from ldr.nn.sharing import Sharing, sharing_named
@@ -26,6 +25,7 @@ from ldr.settings import ModuleSettings
 _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
 _EPISODE_ROWS, _IMAGE_ROWS = 128, 256
 _FEWEST_PASSES, _FEWEST_GPU_PASSES = 10, 100
+_MOST_GRIDS = 12
 _GPU_ROWS, _GPU_NUMBERS = 1 << 18, 1 << 28
 
 
@@ -42,8 +42,8 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
             f"features is {settings.features}, but the backbone returns {encoder.features} for "
             "each row. Leave features out."
         )
-    direct = _direct(dataset.schema, settings.direct_inputs, takes_indices=not encoder.pure)
-    if direct < encoder.inputs and not encoder.features:
+    places = dataset.screen.direct_inputs(settings.direct_inputs, takes_indices=not encoder.pure)
+    if (direct := len(places)) < encoder.inputs and not encoder.features:
         raise LDRError(
             f"With no LDR the heads must see all {encoder.inputs:,} inputs, but direct_inputs is "
             f"{settings.direct_inputs}. Raise model.direct_inputs, or leave out columns with many "
@@ -51,7 +51,10 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
         )
     if dataset.schema.groups:
         sharing.require_shared("data.groups")
-    return Network(encoder, direct, inference, sharing, Effects(levels=dataset.schema.level_counts))
+    selected = () if places == tuple(range(direct)) else places
+    bare = Network(encoder, direct, inference, sharing, selected=selected)
+    effects = Effects(_grids(dataset, bare, settings.grids), dataset.schema.level_counts)
+    return replace(bare, effects=effects)
 
 
 def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -> Encoder:
@@ -73,18 +76,20 @@ def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -
     return kind.sized(shape, settings.hidden, settings.features, rows_a_network)
 
 
-def _direct(schema: Schema, most: int, takes_indices: bool) -> int:
-    """The heads see a feature's inputs together or not at all, and never see indices.
-
-    A text's components are in order of size, so of those they see as many as fit.
-    """
-    direct = 0
-    for feature in schema.features:
-        indices = takes_indices and isinstance(feature, ArrayInput) and feature.integer
-        if direct + feature.width > most or indices:
-            return most if isinstance(feature, Text) else direct
-        direct += feature.width
-    return direct
+def _grids(dataset: TaskDataset, network: Network, most: int | None) -> Grids:
+    """By default only the model for tables has any: not Baxter's, a linear one, or a backbone."""
+    if most is None:
+        usual = network.encoder.pure and network.features and network.direct
+        most = _MOST_GRIDS if usual and network.sharing.shares and dataset.screen.possible else 0
+    if not most:
+        return Grids()
+    network.sharing.require_shared("model.grids")
+    if not dataset.screen.possible:
+        raise LDRError(
+            "model.grids cuts the columns of a table or of a matrix. It cannot take effect on "
+            "images, indices, loaders that are read afresh, or data.classes."
+        )
+    return dataset.screen.grids(most)
 
 
 def batch_rows(dataset: TaskDataset) -> int:

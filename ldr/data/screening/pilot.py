@@ -1,0 +1,199 @@
+"""A quick mixed model of a sample of the training rows, whose residuals show what it lacks.
+
+It is fitted by penalised quasi-likelihood: a smooth part, and a factor for the tasks, for each
+grouping and for each grid. A factor has an effect for each of its cells, under one normal prior.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+
+from ldr.likelihoods.base import Likelihood
+from ldr.likelihoods.extras import group_keys
+from ldr.ragged.tasks import Indices, Tasks
+
+Array = NDArray[np.float64]
+
+SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5])
+"""The prior standard deviations that are tried, in units of a typical row's noise."""
+
+_ROWS, _NUMBERS, _FEWEST_ROWS, _TASK_ROWS = 1 << 16, 1 << 24, 1024, 4096
+_SMOOTH_INPUTS, _CURVED_INPUTS, _KNOTS = 48, 12, (-1.5, -0.5, 0.5, 1.5)
+_SWEEPS, _LONGEST_STEP = 4, 3.0
+_FREEDOM = 4.0  # of the Student's t that weighs down far labels
+_LEAST_DISPERSION = 1e-6
+
+
+def log_bayes_factor(slope: Array, curvature: Array, variance: Array | float) -> Array:
+    """For each effect with a normal prior against none, from the log likelihood around zero."""
+    shrinkage = 1 + variance * curvature
+    return (variance * slope * slope / shrinkage - np.log(shrinkage)) / 2
+
+
+@dataclass
+class _Factor:
+    cells: Indices
+    effects: Array
+    """[outputs, cells]"""
+    freedom: float = 0.0
+
+
+class _Step(NamedTuple):
+    gain: float
+    smooth: Array
+    effects: Array
+    freedom: float
+
+
+class Pilot:
+    """The fit. Its `slope` and `curvature` are those of each row's log likelihood in its logits."""
+
+    def __init__(self, tasks: Tasks, likelihood: Likelihood) -> None:
+        examples, owners = _sample(tasks, likelihood.outputs)
+        self.inputs: NDArray[np.float32] = tasks.inputs.numpy()[tasks.rows_of(examples)]
+        self.tasks = np.unique(owners, return_inverse=True)[1]
+        labels = tasks.labels.numpy()[examples].astype(float)
+        extras = {name: extra[examples] for name, extra in tasks.extras.items()}
+        self._weight = np.asarray(extras.get("weight", np.ones(len(labels))))
+        medians = {
+            name: torch.tensor([prior.median], dtype=torch.float64)
+            for name, prior in likelihood.parameters.items()
+        }
+        given = (torch.from_numpy(x)[None] for x in (labels, self._weight))
+        by_task = {name: extra[None] for name, extra in extras.items()}
+        self._likelihood, self._targets = (
+            likelihood,
+            likelihood.targets(*given, medians, by_task)[0],
+        )
+        base = likelihood.base_logit(labels, extras) + likelihood.base_logits
+        self._logits = np.reshape(base, (-1, 1)) + np.zeros(len(labels))
+        self._factors: list[_Factor] = []
+        self._differentiate()
+
+        self.linear_evidence = self._linear_evidence()
+        """Each input's log Bayes factor for a slope that all tasks share, taken alone."""
+        chosen = self.inputs[:, np.argsort(-self.linear_evidence)[:_SMOOTH_INPUTS]].astype(float)
+        # The LDR fits smooth curves better than a grid does, so they must leave no residual.
+        varied = [x for x in chosen.T if len(np.unique(x[:_FEWEST_ROWS])) > len(_KNOTS) + 1]
+        curved = [np.tanh(x - knot) for x in varied[:_CURVED_INPUTS] for knot in _KNOTS]
+        self._basis = np.column_stack([np.ones(len(labels)), chosen, *curved])
+        self._smooth = np.zeros((len(self._logits), self._basis.shape[1]))
+        levels = [extras[key].numpy() for key in group_keys(extras)]
+        for cells in (self.tasks, *(np.unique(x, return_inverse=True)[1] for x in levels)):
+            self._append(cells)
+        for _ in range(_SWEEPS):
+            self._sweep(self._factors)
+
+    @property
+    def variances(self) -> Array:
+        """The `SCALES` squared, in logits."""
+        return SCALES**2 / self.curvature.mean()
+
+    def gain(self, cells: Indices) -> float:
+        """The log Bayes factor for one more factor, with the smooth part fitted anew."""
+        return self._step(_Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))).gain
+
+    def add(self, cells: Indices) -> None:
+        """Fit that factor too."""
+        self._append(cells)
+        self._sweep(self._factors[-1:])
+        self._sweep(self._factors)
+
+    def _append(self, cells: Indices) -> None:
+        self._factors.append(_Factor(cells, np.zeros((len(self._logits), cells.max() + 1))))
+
+    def _linear_evidence(self) -> Array:
+        curvature, slope = (x.astype(np.float32) for x in (self.curvature, self.slope))
+        totals = curvature @ self.inputs
+        centres = totals / curvature.sum(1, keepdims=True)
+        slope = slope @ self.inputs - slope.sum(1, keepdims=True) * centres
+        spread = (curvature @ np.square(self.inputs) - totals * centres).clip(0)
+        each = log_bayes_factor(slope, spread, self.variances[:, None, None])
+        return each.sum(1).max(0)
+
+    def _sweep(self, factors: list[_Factor]) -> None:
+        for factor in factors:
+            _, smooth, effects, factor.freedom = self._step(factor)
+            change = smooth @ self._basis.T + effects[:, factor.cells]
+            length = min(1.0, _LONGEST_STEP / (np.quantile(np.abs(change), 0.99) + 1e-12))
+            self._smooth += length * smooth
+            factor.effects += length * effects
+            self._logits += length * change
+            self.slope -= length * self.curvature * change
+        self._differentiate()
+
+    def _differentiate(self) -> None:
+        likelihood, targets, z = self._likelihood, self._targets, torch.from_numpy(self._logits)
+        slope, curvature = (
+            (targets.weight * formula(z, targets)).numpy().reshape(z.shape)
+            for formula in (likelihood.residual, likelihood.curvature)
+        )
+        curvature = curvature.clip(1e-9, 1e15)
+        squares = slope * slope / self._weight
+        if likelihood.task_noise:
+            pearson = squares / curvature
+            usual = max(np.quantile(pearson, 0.7), pearson.mean() / 1e6, _LEAST_DISPERSION)
+            share = (_FREEDOM + 1) / (_FREEDOM + pearson / usual)
+            slope, curvature, squares = slope * share, curvature * share, squares * share
+        fitted = sum(factor.freedom for factor in self._factors) / self._weight.sum()
+        dispersion = squares.sum() / curvature.sum() / max(1 - fitted, 0.1)
+        dispersion = 1.0 if likelihood.binary else max(dispersion, _LEAST_DISPERSION)
+        self.slope: Array = slope / dispersion
+        self.curvature: Array = curvature / dispersion
+        self._grams: Array | None = None
+
+    def _step(self, factor: _Factor) -> _Step:
+        """Newton's, in the smooth part and one factor together, under the factor's best scale."""
+        basis, rows = self._basis, len(factor.cells)
+        shape = factor.effects.shape[1], rows
+        if self._grams is None:
+            self._grams = np.stack([(basis.T * own) @ basis for own in self.curvature])
+            self._grams += np.eye(basis.shape[1])
+        by_cell = [
+            sparse.csc_array((own, factor.cells, np.arange(rows + 1)), shape)
+            for own in self.curvature
+        ]
+        crossing = np.stack([own @ basis for own in by_cell])
+        curvature = crossing[:, :, 0]
+        # The slopes are taken where the factor has no effects, so that any scale can be tried.
+        slope = np.stack([np.bincount(factor.cells, own, shape[0]) for own in self.slope])
+        slope += curvature * factor.effects
+        pull = self.slope @ basis - self._smooth + np.einsum("kc,kcp->kp", factor.effects, crossing)
+
+        def under(variance: float) -> _Step:
+            left = variance / (1 + variance * curvature)
+            shrunk = crossing * left[..., None]
+            gram = self._grams - shrunk.mT @ crossing
+            rest = pull - np.einsum("kc,kcp->kp", slope, shrunk)
+            smooth = np.linalg.solve(gram, rest[..., None])[..., 0]
+            effects = left * (slope - np.einsum("kcp,kp->kc", crossing, smooth))
+            gain = log_bayes_factor(slope, curvature, variance).sum()
+            gain += ((rest * smooth).sum() - np.linalg.slogdet(gram)[1].sum()) / 2
+            freedom = (left * curvature).sum() / len(slope)
+            return _Step(float(gain), smooth, effects - factor.effects, float(freedom))
+
+        best = max(map(under, self.variances), key=lambda step: step.gain)
+        return best._replace(gain=best.gain - under(0.0).gain)
+
+
+def _sample(tasks: Tasks, outputs: int) -> tuple[Indices, Indices]:
+    """Some examples, and their tasks. Short tasks are taken whole."""
+    most = max(min(_ROWS // outputs, _NUMBERS // max(tasks.inputs.shape[1], 1)), _FEWEST_ROWS)
+    if len(tasks.order) <= most:
+        return tasks.order, tasks.owners
+    rng, found, room = np.random.default_rng(0), [], most
+    longest = max(most // len(tasks), min(_TASK_ROWS, most // 16))
+    for task in rng.permutation(len(tasks)):
+        start, end = tasks.offsets[task : task + 2]
+        own = np.arange(start, end) if end - start <= longest else None
+        found.append(
+            start + rng.choice(end - start, longest, replace=False) if own is None else own
+        )
+        if (room := room - len(found[-1])) <= 0:
+            break
+    places = np.concatenate(found)
+    return tasks.order[places], np.searchsorted(tasks.offsets, places, "right") - 1
