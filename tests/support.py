@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from ldr.inference.dynamics import Schedule, initial_state
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import likelihood_class
 from ldr.nn import BayesianHead
+from ldr.nn.effects import Effects
 from ldr.nn.encoders import TanhEncoder
+from ldr.nn.grids import Axis, Grids
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.nn.sharing import sharing_named
@@ -57,6 +60,22 @@ def table(tasks=12, rows=20, numeric=False, seed=0):
             "label": (50 + 10 * (z + noise)).round(3) if numeric else (z + noise > 0).astype(int),
         }
     )
+
+
+def grouped(seed=0, tasks=40, rows=12, items=25, schools=8, noise=0.5):
+    """Numeric tasks that are nested in schools and crossed with items; and the true effects."""
+    rng = np.random.default_rng(seed)
+    task = np.repeat(np.arange(tasks), rows)
+    item, school, x = (
+        rng.integers(items, size=len(task)),
+        task % schools,
+        rng.normal(size=len(task)),
+    )
+    truth = {"item": 0.8 * rng.normal(size=items), "school": rng.normal(size=schools)}
+    intercept, slope = 0.5 * rng.normal(size=(2, tasks))
+    z = intercept[task] + (1 + slope[task]) * x + truth["item"][item] + truth["school"][school]
+    columns = {"task": task, "item": item, "school": school, "x": x}
+    return pd.DataFrame(columns).assign(label=z + noise * rng.normal(size=len(z))), truth
 
 
 def trainer(steps, **settings):
@@ -147,6 +166,15 @@ def network(
     return Network(TanhEncoder(inputs, hidden, features), direct, inference, sharing_named(sharing))
 
 
+def with_effects(heads, tasks):
+    """Two grids, two groupings with some unknown levels, and selected direct inputs."""
+    cut, sign = Axis((0,), (-0.5, 0.25)), Axis((1,), (0.0,))
+    effects = Effects(Grids(((cut, sign), (Axis((2,), (1.0,)),))), (4, 3))
+    levels = {f"group{i}": torch.randint(-1, 4 - i, tasks.labels.shape) for i in range(2)}
+    heads = replace(heads, effects=effects, direct=2, selected=(0, 2))
+    return heads, replace(tasks, extras={**tasks.extras, **levels})
+
+
 def small_learner(
     lengths,
     posterior="laplace",
@@ -156,16 +184,20 @@ def small_learner(
     steps=2,
     solver="auto",
     extras=False,
+    effects=False,
     **prior,
 ):
     """A learner, a state with nothing at its median, and ragged tasks for them."""
     small = network(
         3, 4, 2, 3, likelihood, sharing, posterior=posterior, solver_steps=steps, solver=solver
     )
+    tasks = ragged(lengths, likelihood=likelihood, extras=extras) if effects else None
+    if effects:
+        small, tasks = with_effects(small, tasks)
     prior = ModelPrior(small, (0, 1, 2), len(lengths), **prior)
     learner = Learner(prior, Schedule(10, sampled=True, learning_rate=0.05))
     state = initial_state(0.5 * torch.randn(chains, prior.size))
-    return learner, state, ragged(lengths, likelihood=likelihood, extras=extras)
+    return learner, state, tasks or ragged(lengths, likelihood=likelihood, extras=extras)
 
 
 def step(learner, state, batch, generator=None, graphs=None):

@@ -23,6 +23,7 @@ from tests.inference.kernels.problems import DEGENERATE, ONE_HEAD, assert_same, 
 from tests.outcomes import SETTINGS, simulate
 from tests.support import (
     fit,
+    grouped,
     head_for,
     log_loss,
     on_torch,
@@ -61,6 +62,31 @@ def test_a_step_agrees_with_the_cpu_and_does_not_synchronise(head, sharing, leng
             state, _ = step(learner, state, tasks.batch(np.arange(2))[0])
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "categorical"])
+def test_effects_agree_with_the_cpu_and_do_not_synchronise(likelihood):
+    learner, state, tasks = small_learner([2, 30], likelihood=likelihood, effects=True)
+    expected = log_posterior(learner, state.position, tasks.batch(np.arange(2))[0])[:2]
+    learner.prior.cuda()
+    position, (batch, _) = state.position.cuda(), tasks.to(torch.device("cuda")).batch(np.arange(2))
+    log_posterior(learner, position, batch)  # which fills the caches
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = log_posterior(learner, position, batch)[:2]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.01, check_device=False)
+
+
+@pytest.mark.parametrize("hyperposterior", ["sampled", "point"])
+def test_groups_are_learned_in_graphs(hyperposterior, caplog):
+    frame, truth = grouped()
+    data = {"groups": ["item", "school"]}
+    model = fit(frame, 400, data, ONE_GPU, hyperposterior=hyperposterior).fitted
+    found = model.group_effects.loc["item", "effect"]
+    assert np.corrcoef(found, truth["item"][found.index.astype(int)])[0, 1] > 0.9
+    assert "eagerly" not in caplog.text
 
 
 def by_kernel(posterior, problem):

@@ -44,6 +44,9 @@ def data(dataset: TaskDataset, source: str | None) -> None:
     for role, column in layout.extra_columns.items():
         item("", f"with the {role} in {column!r}")
 
+    for number, group in enumerate(schema.groups):
+        item("" if number else "Groups", f"{group.name!r}, with {len(group.levels):,} levels")
+
     kinds: dict[str, list[str]] = {}
     for feature in dataset.schema.features:
         kinds.setdefault(_kind(feature), []).append(feature.name)
@@ -60,6 +63,15 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
     heads = f"{network.inference.posterior} heads of {network.head_size} weights"
     draws = f"{fitted.heads.draws} draws" if fitted.heads.draws > 1 else "one draw"
     item("Model", f"{network.encoder.describe()}, sharing {network.sharing.name}, {heads}, {draws}")
+    features, owners = fitted.schema.features, fitted.schema.owners
+    if network.selected:
+        names = dict.fromkeys(features[owners[place]].name for place in network.selected)
+        item("", f"the heads also see {listing(names, 6)}")
+    for grid in network.effects.grids.grids:
+        axes = (f"{features[owners[axis.inputs[0]]].name!r} in {axis.bins}" for axis in grid)
+        item("", f"a grid cuts {' and '.join(axes)}")
+    for group, scale in fitted.group_scales.items():
+        item("", f"the levels of {group!r} differ with an s.d. of {scale:.3g}")
     device = config.trainer.accelerator
     device += f" x {size}" if (size := launcher.topology().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")

@@ -8,6 +8,7 @@ from scipy import stats
 
 from ldr.data.examples import Examples, distinct
 from ldr.data.table import Table
+from ldr.errors import listing
 from ldr.evaluation import intervals
 from ldr.evaluation.baselines import baselines
 from ldr.evaluation.intervals import Interval
@@ -127,13 +128,16 @@ def _obstacle(model: ModelState, scores: Scores, train: Examples | None) -> str 
 
 
 def _unfairness(model: ModelState, train: Examples) -> str | None:
-    learned = max(model.tasks["rows"].sum(), int(model.laplace_prior().get("rows", 0)))
-    if learned == len(train) and trained_on(model, train):
-        return None
-    return (
-        f"The baselines learned from this file's {len(train):,} training rows, and the model from "
-        f"{learned:,} that are not all the same, so the comparison may be unfair. {_UNSEEN_OVERLAP}"
-    )
+    learned, found = max(model.tasks["rows"].sum(), int(model.laplace_prior().get("rows", 0))), []
+    if groups := [group.name for group in model.schema.groups]:
+        found.append(f"Only the model sees {listing(groups)}, so the comparison favours it.")
+    if not (learned == len(train) and trained_on(model, train)):
+        found.append(
+            f"The baselines learned from this file's {len(train):,} training rows, and the model "
+            f"from {learned:,} that are not all the same, so the comparison may be unfair. "
+            + _UNSEEN_OVERLAP
+        )
+    return " ".join(found) or None
 
 
 def _method(

@@ -100,30 +100,28 @@ def backfit(
         if gain < _TOLERANCE:
             break
 
+    if len(systems) > 1:  # what a level adds to every class alike changes nothing
+        whitened = whitened - whitened.mean(-1, keepdim=True)
+    spans = [span for span in network.effects.group_spans if prior.free[span].any()]
     precision = _stacked([system.precision for system in systems])
     given_heads = _stacked([system.precision_given_heads for system in systems])
+    common = _stacked([system.common_variance(spans) for system in systems])
+    unsampled = torch.zeros_like(precision)  # the share of the variance that the draws do not show
+    for span in spans:
+        shown = (whitened.var(0, correction=0) * precision)[span][prior.free[span]].mean()
+        unsampled[span] = (1 - shown).clamp(min=0)
     # An effect's mean given all else varies far less than its draws do (Rao and Blackwell).
     centres = (whitened + gradient / precision) * scales
-    std = ((scales.square() / precision).mean(0) + centres.var(0, correction=0)).sqrt()
-    unsampled = _unsampled(network, whitened.var(0, correction=0) * precision, prior.free)
-    variances = (unsampled * scales.square()).unsqueeze(-1) / torch.stack(
-        [given_heads, precision], -1
-    )
-    found = {VALUES: whitened * scales, STD: std.expand_as(whitened), VARIANCES: variances}
+    variance = scales.square().mean(0) * (1 / precision + unsampled * common)
+    std = (variance + centres.var(0, correction=0)).sqrt().expand_as(whitened)
+    precisions = torch.stack([given_heads, precision], -1)
+    variances = (unsampled * scales.square()).unsqueeze(-1) / precisions
+    found = {VALUES: whitened * scales, STD: std, VARIANCES: variances}
     for name, new in found.items():
         old = given[name] if name in given else torch.zeros_like(new, device=device).float()
         found[name] = old.clone()
         found[name][:, prior.free] = new[:, prior.free].to(old)
     return Backfit(given | found, whitened.mean(0), precision)
-
-
-def _unsampled(network: Network, spread: Tensor, free: Tensor) -> Float[Tensor, "slots 1"]:
-    """The share of each grouping's posterior variance that its draws do not show."""
-    share = torch.zeros_like(spread[:, :1])
-    for span in network.effects.group_spans:
-        if free[span].any():
-            share[span] = (1 - spread[span][free[span]].mean()).clamp(min=0)
-    return share
 
 
 def _stacked(by_output: list[np.ndarray]) -> Tensor:
@@ -161,6 +159,16 @@ class _System:
         self.precision_given_heads = prior + curvature @ incidence.power(2)
         self.precision = self.precision_given_heads - self._slack @ self._crossing.power(2)
         """Its diagonal."""
+
+    def common_variance(self, spans: list[slice]) -> np.ndarray:
+        """What each effect's variance gains, since all of its grouping's can move together."""
+        found, informed = np.zeros_like(self.precision), self.precision_given_heads > self._prior
+        for span in spans:
+            ones = np.zeros_like(found)
+            ones[span] = informed[span]
+            for sign, moved in ((1, self.solve(ones)), (-1, ones / self.precision)):
+                found[span] += sign * moved[span] ** 2 / (ones @ moved + _TINY)
+        return found.clip(0)
 
     def solve(self, slope: np.ndarray) -> np.ndarray:
         """By conjugate gradients."""

@@ -54,7 +54,8 @@ def level_effects(model: ModelState) -> pd.DataFrame:
         )
         columns = {"effect": effect, "std": std, "lower": effect - _Z * std}
         parts.append(pd.DataFrame(columns | {"upper": effect + _Z * std}, _index(model, group)))
-    return pd.concat(parts) if parts else pd.DataFrame(columns=["effect", "std", "lower", "upper"])
+    none = pd.DataFrame(columns=["effect", "std", "lower", "upper"])
+    return pd.concat(parts).sort_index() if parts else none
 
 
 def _index(model: ModelState, group: Grouping) -> pd.MultiIndex:

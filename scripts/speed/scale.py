@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from lightning import Callback
 
-from ldr import LDRModule, TaskDataModule
+from ldr import LDRModule, TaskDataModule, load
 from ldr.training import runner
 from speed.timing import Figure, commands_on, now, process, table, tasks
 
@@ -84,6 +84,24 @@ def million(device: str) -> Iterator[Figure]:
         yield from commands_on("a million tasks", path, Path(folder), device, "predict")
         size = sum(file.stat().st_size for file in (run / "model").iterdir())
         yield Figure("a million tasks: the model on disk", "", "", f"{size / 1e9:.2f} GB")
+
+
+def crossed(device: str) -> Iterator[Figure]:
+    """A million numeric rows of 100,000 tasks, crossed with 50,000 levels, on the defaults."""
+    rng, rows = np.random.default_rng(1), table([10] * 100_000, _INPUTS)
+    level, effects = rng.integers(50_000, size=len(rows)), 0.5 * rng.standard_normal(50_000)
+    label = rows["label"] + effects[level] + 0.5 * rng.standard_normal(len(rows))
+    with tempfile.TemporaryDirectory() as folder:
+        path, run = Path(folder, "rows.parquet"), Path(folder, "run")
+        rows.assign(item=level, label=label).to_parquet(path)
+        words = f"data.path={path}", "data.groups=[item]", f"trainer.accelerator={device}"
+        cost, _ = process("-m", "ldr", "train", *words, f"out={run}")
+        model = load(run)
+        found, scale = model.group_effects.loc["item"], model.group_scales["item"]
+    truth = effects[found.index.astype(int)]
+    covered = ((found["lower"] < truth) & (truth < found["upper"])).mean()
+    yield Figure("crossed: `ldr train`", f"{cost.seconds:.0f} s", "", f"{cost.gigabytes:.2f} GB")
+    yield Figure("crossed: the levels' s.d.", f"{scale:.3f}", "0.5", f"{covered:.1%} covered")
 
 
 def large_report(device: str) -> Iterator[Figure]:

@@ -1,15 +1,15 @@
 """The choices that are made for one data set, each once."""
 
-from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.text import Text
 from ldr.data.schema import Schema
+from ldr.data.screening import direct
 from ldr.data.screening.columns import cuttable
-from ldr.data.screening.direct import slope_evidence
-from ldr.data.screening.pilot import Array, Pilot
+from ldr.data.screening.pilot import Pilot
 from ldr.data.screening.search import find_grids
 from ldr.nn.grids import Grids
 from ldr.ragged.streamed import StreamedTasks
@@ -20,7 +20,9 @@ class Screen:
     """It sees the training rows alone, and draws on no seed of the run's."""
 
     def __init__(self, schema: Schema, train: Tasks) -> None:
-        self._schema, self._train, self._grids = schema, train, dict[int, Grids]()
+        self._schema, self._train = schema, train
+        self._grids: dict[int, Grids] = {}
+        self._direct: dict[int, list[int]] = {}
 
     @property
     def possible(self) -> bool:
@@ -54,15 +56,13 @@ class Screen:
             elif len(own) <= most and not indices:
                 whole.append(own)
         if sum(map(len, whole)) > most and self.possible:
-            whole.sort(key=lambda own: -self._evidence[own].mean())
-        chosen: list[int] = []
-        for own in whole:
-            chosen += own if len(chosen) + len(own) <= most else ()
+            if most not in self._direct:
+                self._direct[most] = direct.choose(self._pilot(), whole, most)
+            chosen = self._direct[most]
+        else:
+            ends = accumulate(map(len, whole))
+            chosen = [i for own, end in zip(whole, ends, strict=True) if end <= most for i in own]
         return tuple(sorted((chosen + texts)[:most]))
-
-    @cached_property
-    def _evidence(self) -> Array:
-        return slope_evidence(self._pilot())
 
     def _pilot(self) -> Pilot:
         with np.errstate(all="ignore"):

@@ -16,7 +16,7 @@ from ldr.data.screening.pilot import Array, Pilot, log_bayes_factor
 from ldr.nn.grids import Grid, Grids
 from ldr.ragged.tasks import Indices
 
-_COLUMNS, _PAIRED_COLUMNS = 64, 16
+_BINNED_COLUMNS, _COLUMNS, _PAIRS = 256, 40, 48
 _RULE_SPLITS, _RESOLUTIONS = 4, (8, 32)
 _LEAST_GAIN, _LEAST_GAIN_A_ROW = 5.0, 3e-4
 
@@ -43,9 +43,9 @@ class _Proposal(NamedTuple):
 
 def find_grids(pilot: Pilot, cuttable: list[tuple[int, ...]], most: int) -> Grids:
     """At most so many, the best first. They are added to the pilot."""
-    if len(cuttable) > _COLUMNS:
+    if len(cuttable) > _BINNED_COLUMNS:
         cuttable = sorted(cuttable, key=lambda own: -pilot.linear_evidence[list(own)].max())
-    columns = [binned(pilot.inputs, places) for places in cuttable[:_COLUMNS]]
+    columns = [binned(pilot.inputs, places) for places in cuttable[:_BINNED_COLUMNS]]
     columns = [column for column in columns if column.axis.thresholds]
     if not columns:
         return Grids()
@@ -63,20 +63,31 @@ def find_grids(pilot: Pilot, cuttable: list[tuple[int, ...]], most: int) -> Grid
 
 
 class _Search:
+    """Among the columns and the pairs that look most promising at first."""
+
     def __init__(self, pilot: Pilot, columns: list[Column]) -> None:
-        self._pilot, self._columns = pilot, columns
-        self._coarse = {most: [x.coarse(most) for x in columns] for most in _RESOLUTIONS}
-        self._naming = math.log(len(columns))
-        alone = [self._score(column.bins) for column in self._coarse[_RESOLUTIONS[-1]]]
-        strength = [
-            score + pilot.linear_evidence[list(column.axis.inputs)].max()
-            for score, column in zip(alone, columns, strict=True)
-        ]
-        self._paired = sorted(np.argsort(strength)[-_PAIRED_COLUMNS:].tolist())
+        self._pilot, self._naming = pilot, math.log(len(columns))
+
+        def strength(column: Column) -> float:
+            linear = pilot.linear_evidence[list(column.axis.inputs)].max()
+            found = max(self._score(column.coarse(_RESOLUTIONS[-1]).bins), linear, 0)
+            return found + math.log(column.axis.bins)  # more bins leave more to interactions
+
+        self._columns = sorted(columns, key=strength, reverse=True)[:_COLUMNS]
+        self._coarse = {most: [x.coarse(most) for x in self._columns] for most in _RESOLUTIONS}
+        coarsest = self._coarse[_RESOLUTIONS[0]]
+        alone = [max(self._score(column.bins), 0) for column in coarsest]
+
+        def interaction(pair: tuple[int, int]) -> float:
+            cells = _Proposal(tuple(coarsest[i] for i in pair), 0.0).cells
+            return self._score(cells) - sum(alone[i] for i in pair)
+
+        pairs = combinations(range(len(coarsest)), 2)
+        self._pairs = sorted(pairs, key=interaction, reverse=True)[:_PAIRS]
 
     def proposals(self) -> Iterator[_Proposal]:
         """The best column and the best pair at each resolution, and rules of a few thresholds."""
-        pairs = list(combinations(self._paired, 2))
+        pairs = self._pairs
         for columns in self._coarse.values():
             yield _Proposal((max(columns, key=lambda x: self._score(x.bins)),), self._naming)
             if pairs:
