@@ -11,7 +11,7 @@ from ldr.cli import main
 from ldr.likelihoods import LIKELIHOODS
 from ldr.nn import BayesianHead
 from tests.outcomes import simulate
-from tests.support import ROOT, table
+from tests.support import ROOT, grouped, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Added to a command that has the word, because at full size some take minutes.
@@ -34,6 +34,7 @@ def test_a_page(page):
     table(tasks=14).to_csv("all_rows.csv", index=False)
     names = {"task": "hospital", "label": "died", "x2": "age (years)"}
     table().rename(columns=names).assign(ward=3, notes="").to_csv("patients.csv", index=False)
+    grouped(tasks=16)[0].to_csv("answers.csv", index=False)
     for name in filter(lambda name: f"{name}.csv" in text, LIKELIHOODS):
         rows, _ = simulate(name, np.random.default_rng(0), tasks=4, inputs=1)
         rows.assign(w=2).to_csv(f"{name}.csv", index=False)

@@ -96,6 +96,7 @@ class Train:
     ldr train data=table data.path=FILE out=RUN
     ldr train data=table data.path=FILE data.task=hospital data.label=died
     ldr train data.path=FILE likelihood=negative_binomial data.exposure=days
+    ldr train data.path=FILE data.groups=[school,item]         nested or crossed groups
     ldr train experiment=digits                    a demo on handwritten digits
     ldr train data.path=FOLDER_OF_IMAGES data.holdout_tasks=0.2
     ldr train data.path=FILE init=RUN              go on from an earlier run

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
-import numpy as np
 import pandas as pd
 
 from ldr.data import values
@@ -85,7 +84,7 @@ def _check(table: Table, group: Grouping, numbers: Indices, tasks: Indices) -> N
             f"{table.location(group.name)} repeats the tasks: each has a level of its own, whose "
             "effect its head has already. List it in data.ignore, and not in data.groups."
         )
-    if empty := np.count_nonzero(numbers < 0):
+    if empty := int((numbers < 0).sum()):
         log.warning(
             f"{table.location(group.name)} is empty in {counted(empty, 'training row')}, which "
             "get no effect from it."
@@ -97,4 +96,4 @@ def _are_one_grouping(first: Indices, second: Indices) -> bool:
     both = (first >= 0) & (second >= 0)
     first, second = first[both], second[both]
     pairs = first * (second.max(initial=0) + 1) + second
-    return both.any() and len({len(pd.unique(x)) for x in (first, second, pairs)}) == 1
+    return len(pairs) > 0 and len({len(pd.unique(x)) for x in (first, second, pairs)}) == 1

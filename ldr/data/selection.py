@@ -58,7 +58,7 @@ def fit_features(
 
 
 def _place(feature: Feature) -> tuple[int, bool]:
-    """Heads see a prefix of the inputs, so wide categories and arrays go last.
+    """Narrow features go first, as the heads take inputs in order where no screening is possible.
 
     A text fills what room the heads have left, so only features that could never fit follow it.
     """

@@ -256,9 +256,10 @@ def _binding(structure: Structure) -> Structure:
     `coding` covers the labels and the levels. What was screened from the data stays as the run
     found it, since another release or processor may find otherwise.
     """
-    sizes = dict(structure["architecture"], effects=None, selected=None)
-    sizes["direct"] = min(sizes["direct"], 1) if sizes["direct"] < sizes["inputs"] else None
-    return structure | {"label": None, "architecture": sizes}
+    sizes = structure["architecture"]
+    none_or_all = sizes["direct"] == 0, sizes["direct"] == sizes["inputs"]
+    screened = {"direct": none_or_all, "selected": None, "effects": None}
+    return structure | {"label": None, "architecture": sizes | screened}
 
 
 def network_for(data: TaskDataModule, settings: ModuleSettings) -> Network:

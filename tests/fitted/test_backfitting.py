@@ -7,8 +7,7 @@ import torch
 from scipy import optimize, stats
 
 import ldr
-from ldr.fitted import backfitting
-from ldr.fitted.backfitting import LevelPrior, backfit
+from ldr.fitted.backfitting import LevelPrior, backfit, slopes
 from ldr.nn.effects import VALUES
 from tests.support import fit, grouped, shared
 
@@ -105,7 +104,7 @@ def test_a_task_too_long_for_a_batch_gives_nearly_the_same_effects(monkeypatch):
     model = fit(frame, 30, GROUPS, **LINEAR).fitted
     tasks = ldr.TaskDataModule(frame, **GROUPS).dataset.train
     weights = model.weights | {VALUES: 0 * model.weights[VALUES]}
-    monkeypatch.setattr(backfitting, "_BATCH_ROWS", 256)
+    monkeypatch.setattr(slopes, "_BATCH_ROWS", 256)
     found = backfit(model.network, weights, tasks, LevelPrior(torch.ones(28, dtype=bool)))
     torch.testing.assert_close(found.weights[VALUES], model.weights[VALUES], atol=0.02, rtol=0)
 

@@ -57,7 +57,8 @@ def _fit_numbers(table: Table, column: str) -> list[Encoding] | str:
     if _MOST_CODES < levels <= len(present) / 2 and _names_codes(column):
         log.warning(
             f"{table.location(column)} is read as a quantity, but its {levels:,} recurring whole "
-            "numbers look like codes. If they are, list it in data.categorical or data.ignore."
+            "numbers look like codes. If they are, list it in data.categorical or data.ignore; "
+            "or in data.groups, if they are ids."
         )
     if not 3 <= levels <= _MOST_CODES:
         return [Numeric.fit(column, numbers)]
@@ -102,7 +103,8 @@ def _fit_category(table: Table, column: str, insist: bool) -> list[Encoding] | s
     if len(counts) > most:
         log.warning(
             f"{table.location(column)}: only the {most:,} commonest of its "
-            f"{len(counts):,} levels are told apart. The others get the average level."
+            f"{len(counts):,} levels are told apart. The others get the average level. "
+            "In data.groups, each would get an effect of its own."
         )
     counts = counts.nlargest(most).sort_index()
     # They are not merged, because `Aa` and `AA` may be different genotypes.

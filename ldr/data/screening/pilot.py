@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ldr.likelihoods.base import Likelihood
-from ldr.likelihoods.extras import group_keys
+from ldr.likelihoods.base import Likelihood, Targets
+from ldr.likelihoods.extras import Extras, group_keys
 from ldr.ragged.tasks import Indices, Tasks
 
 Array = NDArray[np.float64]
@@ -59,16 +59,8 @@ class Pilot:
         labels = tasks.labels.numpy()[examples].astype(float)
         extras = {name: extra[examples] for name, extra in tasks.extras.items()}
         self._weight = np.asarray(extras.get("weight", np.ones(len(labels))))
-        medians = {
-            name: torch.tensor([prior.median], dtype=torch.float64)
-            for name, prior in likelihood.parameters.items()
-        }
-        given = (torch.from_numpy(x)[None] for x in (labels, self._weight))
-        by_task = {name: extra[None] for name, extra in extras.items()}
-        self._likelihood, self._targets = (
-            likelihood,
-            likelihood.targets(*given, medians, by_task)[0],
-        )
+        self._likelihood = likelihood
+        self._targets = _targets(likelihood, labels, self._weight, extras)
         base = likelihood.base_logit(labels, extras) + likelihood.base_logits
         self._logits = np.reshape(base, (-1, 1)) + np.zeros(len(labels))
         self._factors: list[_Factor] = []
@@ -76,11 +68,7 @@ class Pilot:
 
         self.linear_evidence = self._linear_evidence()
         """Each input's log Bayes factor for a slope that all tasks share, taken alone."""
-        chosen = self.inputs[:, np.argsort(-self.linear_evidence)[:_SMOOTH_INPUTS]].astype(float)
-        # The LDR fits smooth curves better than a grid does, so they must leave no residual.
-        varied = [x for x in chosen.T if len(np.unique(x[:_FEWEST_ROWS])) > len(_KNOTS) + 1]
-        curved = [np.tanh(x - knot) for x in varied[:_CURVED_INPUTS] for knot in _KNOTS]
-        self._basis = np.column_stack([np.ones(len(labels)), chosen, *curved])
+        self._basis = _smooth_basis(self.inputs, self.linear_evidence)
         self._smooth = np.zeros((len(self._logits), self._basis.shape[1]))
         levels = [extras[key].numpy() for key in group_keys(extras)]
         for cells in (self.tasks, *(np.unique(x, return_inverse=True)[1] for x in levels)):
@@ -160,8 +148,8 @@ class Pilot:
         crossing = np.stack([own @ basis for own in by_cell])
         curvature = crossing[:, :, 0]
         # The slopes are taken where the factor has no effects, so that any scale can be tried.
-        slope = np.stack([np.bincount(factor.cells, own, shape[0]) for own in self.slope])
-        slope += curvature * factor.effects
+        sums = np.stack([np.bincount(factor.cells, own, shape[0]) for own in self.slope])
+        slope = sums + curvature * factor.effects
         pull = self.slope @ basis - self._smooth + np.einsum("kc,kcp->kp", factor.effects, crossing)
 
         def under(variance: float) -> _Step:
@@ -178,6 +166,24 @@ class Pilot:
 
         best = max(map(under, self.variances), key=lambda step: step.gain)
         return best._replace(gain=best.gain - under(0.0).gain)
+
+
+def _targets(likelihood: Likelihood, labels: Array, weight: Array, extras: Extras) -> Targets:
+    """Of all the rows as one task, with the likelihood's parameters at their priors' medians."""
+    medians = {
+        name: torch.tensor([prior.median], dtype=torch.float64)
+        for name, prior in likelihood.parameters.items()
+    }
+    rows, mask = (torch.from_numpy(x)[None] for x in (labels, weight))
+    return likelihood.targets(rows, mask, medians, {k: x[None] for k, x in extras.items()})[0]
+
+
+def _smooth_basis(inputs: NDArray[np.float32], evidence: Array) -> Array:
+    """A one, the most telling inputs, and curves in them, which the LDR fits better than a grid."""
+    chosen = inputs[:, np.argsort(-evidence)[:_SMOOTH_INPUTS]].astype(float)
+    varied = [x for x in chosen.T if len(np.unique(x[:_FEWEST_ROWS])) > len(_KNOTS) + 1]
+    curved = [np.tanh(x - knot) for x in varied[:_CURVED_INPUTS] for knot in _KNOTS]
+    return np.column_stack([np.ones(len(inputs)), chosen, *curved])
 
 
 def _sample(tasks: Tasks, outputs: int) -> tuple[Indices, Indices]:

@@ -47,7 +47,7 @@ class Screen:
 
         They never see indices. A text's components are in order of size, and fill the room left.
         """
-        whole, texts, start = [], [], 0
+        whole, texts, start = list[range](), list[int](), 0
         for feature in self._schema.features:
             own = range(start, start := start + feature.width)
             indices = takes_indices and isinstance(feature, ArrayInput) and feature.integer

@@ -105,7 +105,7 @@ class _Search:
     def _evidence(self, sums: Array, axes: tuple[int, ...]) -> Array:
         """Under the best of a few scales, summed over the outputs and these axes from the end."""
         variances = self._pilot.variances[2:-1:2].reshape(-1, *[1] * (sums.ndim - 1))
-        return log_bayes_factor(*sums, variances).sum((1, *axes)).max(0)
+        return log_bayes_factor(sums[0], sums[1], variances).sum((1, *axes)).max(0)
 
     def _score(self, cells: Indices) -> float:
         return float(self._evidence(self._sums(cells), (-1,)))

@@ -1,0 +1,112 @@
+"""The Newton steps, and the posterior that they end in."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy import sparse
+from torch import Tensor
+
+from ldr.fitted.backfitting.slopes import slopes_at
+from ldr.fitted.backfitting.system import System, incidence_of
+from ldr.fitted.final_pass import EarlierHeads
+from ldr.inference.distributed import SINGLE_PROCESS, DistributedContext
+from ldr.likelihoods.base import Weights
+from ldr.nn.effects import STD, VALUES, VARIANCES, Effects
+from ldr.nn.network import Network
+from ldr.ragged.tasks import Tasks
+
+_MOST_STEPS = 20
+_TOLERANCE = 0.003  # the mean square of a step, in posterior standard deviations
+_LONGEST_STEP = 3.0  # in prior standard deviations
+
+
+class LevelPrior(NamedTuple):
+    """Of the whitened effects [slots, outputs]. Only those that are `free` are solved for."""
+
+    free: Tensor
+    """[slots]"""
+    precision: Tensor | float = 1.0
+    pull: Tensor | float = 0.0
+    """The precision times the mean."""
+
+
+class Backfit(NamedTuple):
+    """The weights with those effects in place, and the effects' whitened posterior."""
+
+    weights: Weights
+    mean: Float[Tensor, "slots outputs"]
+    precision: Float[Tensor, "slots outputs"]
+
+
+def backfit(
+    network: Network,
+    weights: Weights,
+    tasks: Tasks,
+    prior: LevelPrior,
+    earlier: EarlierHeads | None = None,
+    context: DistributedContext = SINGLE_PROCESS,
+) -> Backfit:
+    """Any `earlier` heads are the tasks' priors. Every rank must call it, and gets the whole."""
+    trial, device = network.encoder.in_double(weights), weights[VALUES].device
+    scales, free = network.effects.slot_scales(trial).cpu(), prior.free.unsqueeze(1)
+    whitened, outputs = trial[VALUES].cpu() / scales, network.likelihood.outputs
+    typical = scales.square().mean(0).sqrt() * free
+    incidence = incidence_of(network, tasks) @ sparse.diags_array(typical.flatten().numpy())
+    stiffness = torch.ones_like(whitened[0]) * prior.precision
+    length, last_gain = 1.0, math.inf
+    for _ in range(_MOST_STEPS):
+        trial[VALUES] = (whitened * scales).to(device)
+        by_effect, curvature, absorbed = slopes_at(network, trial, tasks, earlier, context)
+        gradient = (by_effect * scales + prior.pull - stiffness * whitened) * free
+        systems = [
+            System(incidence, tasks, *(x[:, k].numpy() for x in (curvature, absorbed, stiffness)))
+            for k in range(outputs)
+        ]
+        slope = gradient.mean(0)
+        step = _stacked([own.solve(slope[:, k].numpy()) for k, own in enumerate(systems)])
+        gain = float((step * slope).sum()) / (int(free.sum()) * outputs)
+        length, last_gain = length / 2 if gain > last_gain else length, gain
+        whitened = whitened + length * step.clamp(-_LONGEST_STEP, _LONGEST_STEP)
+        if gain < _TOLERANCE:
+            break
+    if outputs > 1:  # what a level adds to every class alike changes nothing
+        whitened = whitened - whitened.mean(-1, keepdim=True)
+
+    std, variances = _uncertainty(network.effects, systems, whitened, gradient, scales, prior.free)
+    found = {VALUES: whitened * scales, STD: std, VARIANCES: variances}
+    for name, new in found.items():
+        found[name] = weights.get(name, torch.zeros_like(new)).to(weights[VALUES], copy=True)
+        found[name][:, prior.free] = new[:, prior.free].to(found[name])
+    return Backfit(weights | found, whitened.mean(0), _stacked([x.precision for x in systems]))
+
+
+def _uncertainty(
+    effects: Effects,
+    systems: list[System],
+    whitened: Tensor,
+    gradient: Tensor,
+    scales: Tensor,
+    free: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The weights `STD` and `VARIANCES`, from the whitened draws and the gradient at each."""
+    spans = [span for span in effects.group_spans if free[span].any()]
+    precision = _stacked([system.precision for system in systems])
+    given_heads = _stacked([system.precision_given_heads for system in systems])
+    common = _stacked([system.common_variance(spans) for system in systems])
+    shown = whitened.var(0, correction=0) * precision
+    unsampled = torch.zeros_like(precision)  # the share of the variance that the draws do not show
+    for span in spans:
+        unsampled[span] = (1 - shown[span][free[span]].mean()).clamp(min=0)
+    # An effect's mean given all else varies far less than its draws do (Rao and Blackwell).
+    centres = (whitened + gradient / precision) * scales
+    variance = scales.square().mean(0) * (1 / precision + unsampled * common)
+    std = (variance + centres.var(0, correction=0)).sqrt().expand_as(whitened)
+    precisions = torch.stack([given_heads, precision], -1)
+    return std, (unsampled * scales.square()).unsqueeze(-1) / precisions
+
+
+def _stacked(by_output: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(by_output, -1))
