@@ -57,6 +57,15 @@ class ModelPrior(Blocks):
         spread = self.table(lambda _, block: block.initial_spread)
         return spread * torch.randn(chains, self.size, generator=generator)
 
+    def with_scales(
+        self, position: Float[Tensor, "c p"], scales: list[float]
+    ) -> Float[Tensor, "c p"]:
+        """The position, with these scales for the effects, as far as their prior finds likely."""
+        block, position = self.blocks[SCALES], position.clone()
+        coordinates = (torch.tensor(scales).log() - block.centre) / block.spread
+        self.split(position)[SCALES].copy_(coordinates.nan_to_num().clamp(-1, 2))
+        return position
+
     def weights(self, position: Float[Tensor, "c p"]) -> Weights:
         """The weights that these positions stand for."""
         values, centres = self.values(position), self.split(self.centre.unsqueeze(0))

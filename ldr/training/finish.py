@@ -16,7 +16,7 @@ from ldr.fitted.model import FittedModel
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.overlap import marks_of
 from ldr.inference.distributed import DistributedContext
-from ldr.nn.effects import LOG_SPREADS
+from ldr.nn.effects import LOG_SPREADS, SCALES
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
 from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
@@ -90,7 +90,7 @@ def _level_prior(data: TaskDataModule, prior: ModelPrior, position: Tensor) -> L
     effects = prior.network.effects
     levels = torch.arange(sum(effects.sizes)) >= effects.group_spans[0].start
     if not (earlier := continuation.laplace_prior(data.init, data.dataset, prior, position)):
-        return LevelPrior(levels)
+        return LevelPrior(levels, fixed_scales=False)
     centre, slope, information = (
         torch.cat([prior.split(x)[name][0] for name in effects.names]).cpu() for x in earlier
     )
@@ -101,7 +101,7 @@ def _of_levels(network: Network, levels: Backfit) -> SavedLaplacePrior:
     """A few batches miss most levels, so their Laplace prior comes from their posterior."""
     parts = {"value": levels.mean, "slope": levels.mean, "information": levels.precision - 1}
     terms = list(zip(network.effects.names, network.effects.spans, strict=True))
-    return {
+    return {f"value.{SCALES}": levels.weights[SCALES].log().mean(0, keepdim=True).cpu()} | {
         f"{kind}.{name}": part[None, span].float()
         for kind, part in parts.items()
         for name, span in terms[len(network.effects.grids) :]

@@ -59,6 +59,10 @@ class NoRun:
         if earlier := continuation.laplace_prior(data.init, data.dataset, run.prior, run.position):
             assert data.init
             run.start_at(earlier.position, data.init.laplace_prior())
+        elif network.effects and data.dataset.screen.possible:
+            # On a large table the sampler moves scales too slowly to begin far from them.
+            scales = data.dataset.screen.scales(network.effects.grids)
+            run.start_at(run.prior.with_scales(run.position.detach(), scales), {})
         return run
 
     def restored(self, checkpoint: dict[str, Any], settings: ModuleSettings) -> "Run":

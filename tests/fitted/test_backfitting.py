@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 import ldr
 from ldr.fitted.backfitting import LevelPrior, backfit, slopes
-from ldr.nn.effects import VALUES
+from ldr.nn.effects import SCALES, VALUES
 from tests.support import fit, grouped, shared
 
 GROUPS = {"groups": ["item", "school"], "likelihood": "gaussian"}
@@ -107,6 +107,18 @@ def test_a_task_too_long_for_a_batch_gives_nearly_the_same_effects(monkeypatch):
     monkeypatch.setattr(slopes, "_BATCH_ROWS", 256)
     found = backfit(model.network, weights, tasks, LevelPrior(torch.ones(28, dtype=bool)))
     torch.testing.assert_close(found.weights[VALUES], model.weights[VALUES], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("factor", [0.3, 3.0])
+def test_a_scale_that_the_levels_contradict_is_mended(factor):
+    frame, truth = grouped(tasks=300, items=400)
+    model = fit(frame, 150, GROUPS, **LINEAR).fitted
+    tasks, wrong = ldr.TaskDataModule(frame, **GROUPS).dataset.train, torch.tensor([factor, 1])
+    weights = model.weights | {SCALES: wrong * model.weights[SCALES]}
+    prior = LevelPrior(torch.ones(408, dtype=bool), fixed_scales=False)
+    found = backfit(model.network, weights, tasks, prior).weights[SCALES][0]
+    assert found[0] * model.schema.likelihood.scale == pytest.approx(truth["item"].std(), rel=0.15)
+    assert found[1] == weights[SCALES][0, 1]
 
 
 def components(model):

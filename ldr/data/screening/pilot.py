@@ -24,6 +24,7 @@ SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5])
 _ROWS, _NUMBERS, _FEWEST_ROWS, _TASK_ROWS = 1 << 16, 1 << 24, 1024, 4096
 _SMOOTH_INPUTS, _CURVED_INPUTS, _KNOTS = 48, 12, (-1.5, -0.5, 0.5, 1.5)
 _SWEEPS, _LONGEST_STEP = 4, 3.0
+_FINE_SCALES = 40
 _FREEDOM = 4.0  # of the Student's t that weighs down far labels
 _LEAST_DISPERSION = 1e-6
 
@@ -47,6 +48,7 @@ class _Step(NamedTuple):
     smooth: Array
     effects: Array
     freedom: float
+    variance: float
 
 
 class Pilot:
@@ -72,7 +74,7 @@ class Pilot:
         self._smooth = np.zeros((len(self._logits), self._basis.shape[1]))
         levels = [extras[key].numpy() for key in group_keys(extras)]
         for cells in (self.tasks, *(np.unique(x, return_inverse=True)[1] for x in levels)):
-            self._append(cells)
+            self._factors.append(self._new_factor(cells))
         for _ in range(_SWEEPS):
             self._sweep(self._factors)
 
@@ -81,18 +83,23 @@ class Pilot:
         """The `SCALES` squared, in logits."""
         return SCALES**2 / self.curvature.mean()
 
+    def scales(self) -> list[float]:
+        """The standard deviation of the effects of each factor but the tasks', in logits."""
+        finer = np.geomspace(self.variances[0], self.variances[-1], _FINE_SCALES)
+        return [self._step(factor, finer).variance ** 0.5 for factor in self._factors[1:]]
+
     def gain(self, cells: Indices) -> float:
         """The log Bayes factor for one more factor, with the smooth part fitted anew."""
-        return self._step(_Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))).gain
+        return self._step(self._new_factor(cells), self.variances).gain
 
     def add(self, cells: Indices) -> None:
         """Fit that factor too."""
-        self._append(cells)
+        self._factors.append(self._new_factor(cells))
         self._sweep(self._factors[-1:])
         self._sweep(self._factors)
 
-    def _append(self, cells: Indices) -> None:
-        self._factors.append(_Factor(cells, np.zeros((len(self._logits), cells.max() + 1))))
+    def _new_factor(self, cells: Indices) -> _Factor:
+        return _Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))
 
     def _linear_evidence(self) -> Array:
         curvature, slope = (x.astype(np.float32) for x in (self.curvature, self.slope))
@@ -105,7 +112,7 @@ class Pilot:
 
     def _sweep(self, factors: list[_Factor]) -> None:
         for factor in factors:
-            _, smooth, effects, factor.freedom = self._step(factor)
+            _, smooth, effects, factor.freedom, _ = self._step(factor, self.variances)
             change = smooth @ self._basis.T + effects[:, factor.cells]
             length = min(1.0, _LONGEST_STEP / (np.quantile(np.abs(change), 0.99) + 1e-12))
             self._smooth += length * smooth
@@ -134,8 +141,8 @@ class Pilot:
         self.curvature: Array = curvature / dispersion
         self._grams: Array | None = None
 
-    def _step(self, factor: _Factor) -> _Step:
-        """Newton's, in the smooth part and one factor together, under the factor's best scale."""
+    def _step(self, factor: _Factor, variances: Array) -> _Step:
+        """Newton's, in the smooth part and one factor together, under the best of these priors."""
         basis, rows = self._basis, len(factor.cells)
         shape = factor.effects.shape[1], rows
         if self._grams is None:
@@ -162,9 +169,9 @@ class Pilot:
             gain = log_bayes_factor(slope, curvature, variance).sum()
             gain += ((rest * smooth).sum() - np.linalg.slogdet(gram)[1].sum()) / 2
             freedom = (left * curvature).sum() / len(slope)
-            return _Step(float(gain), smooth, effects - factor.effects, float(freedom))
+            return _Step(float(gain), smooth, effects - factor.effects, float(freedom), variance)
 
-        best = max(map(under, self.variances), key=lambda step: step.gain)
+        best = max(map(under, variances), key=lambda step: step.gain)
         return best._replace(gain=best.gain - under(0.0).gain)
 
 

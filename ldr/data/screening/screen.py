@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 import numpy as np
+import torch
 
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.text import Text
@@ -41,6 +42,14 @@ class Screen:
             columns = cuttable(self._schema)
             self._grids[most] = find_grids(self._pilot(), columns, most) if columns else Grids()
         return self._grids[most]
+
+    def scales(self, grids: Grids) -> list[float]:
+        """Rough estimates, of these grids' effects and then of the groupings'."""
+        pilot, groups = self._pilot(), len(self._schema.groups)
+        for cells in grids.cells(torch.from_numpy(pilot.inputs)).T if grids else ():
+            pilot.add(cells.numpy())
+        found = pilot.scales()
+        return found[groups:] + found[:groups]
 
     def direct_inputs(self, most: int, takes_indices: bool) -> tuple[int, ...]:
         """The places of at most so many. The heads see a feature's inputs together or not at all.
