@@ -92,11 +92,12 @@ def main() -> None:
                 done = any(job.items() <= record.items() for record in records())
                 if done or (seed and method in _DETERMINISTIC_PEERS):
                     continue
-                started = time.perf_counter()
+                started, used = time.perf_counter(), time.process_time()
                 if method == "ldr":
                     job |= run_ldr(path, seed, settings(path.stem)) | {"set": settings(path.stem)}
                 else:
                     job["log_loss"] = log_loss(method, pd.read_csv(path), seed)
+                    job["cpu_seconds"] = time.process_time() - used
                 job["seconds"] = time.perf_counter() - started
                 print(job, file=sys.stderr, flush=True)
                 with arguments.results.open("a") as file:
