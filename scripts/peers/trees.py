@@ -3,6 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -36,6 +37,10 @@ class Trees(ABC):
         """The variance is relative to that of a typical row."""
 
     @classmethod
+    def search(cls, loss: Callable[[Setting], float]) -> Setting:
+        return climb(loss, cls.ladders, cls.trials)
+
+    @classmethod
     def tuned(cls, train: Rows, test: Rows, seed: int) -> Prediction:
         """Search, count the rounds on all the folds, and refit to all rows more slowly."""
         centre, scale = (0.0, 1.0) if train.binary else (train.y.mean(), train.y.std())
@@ -52,7 +57,7 @@ class Trees(ABC):
             longest = max(map(len, curves))
             return np.mean([np.pad(c, (0, longest - len(c)), "edge") for c in curves], axis=0)
 
-        best = climb(lambda setting: mean_curve(setting, searched).min(), cls.ladders, cls.trials)
+        best = cls.search(lambda setting: mean_curve(setting, searched).min())
         losses = mean_curve(best, len(folds))
         # The refit has a quarter more rows than a fold had, and so bears somewhat more rounds.
         rounds = round(1.1 * _SLOWER * (losses.argmin() + 1))
@@ -79,10 +84,26 @@ class LightGBM(Trees):
         "max_cat_threshold": Ladder((4, 32, 256, 2048), 32),
         "lambda_l2": Ladder((0, 3, 30, 100), 3),
         "bagging_fraction": Ladder((0.5, 0.8, 1.0), 0.8),
+        "min_data_per_group": Ladder((5,), 5),
         "native": Ladder((False, True), False),
         "rate": Ladder((0.05, 0.1), 0.1),
     }
     trials, judges = 24, 3000
+
+    @classmethod
+    def search(cls, loss: Callable[[Setting], float]) -> Setting:
+        """A task that overfits at first may still help once its splits are restrained."""
+        best = super().search(loss)
+        if best["task"]:
+            return best
+        restrained = {
+            "task": Ladder((True,), True),
+            "cat_smooth": Ladder((1, 3, 10, 30, 100), 10),
+            "max_cat_threshold": Ladder((2, 8, 32, 256), 32),
+            "min_data_per_group": Ladder((5, 25, 100), 5),
+        }
+        others = {name: ladder for name, ladder in cls.ladders.items() if name not in restrained}
+        return min(best, climb(loss, restrained | others, cls.trials), key=loss)
 
     def _grow(self, train: Rows, rounds: int, held: Rows | None = None) -> tuple[Any, dict]:
         import lightgbm
@@ -92,7 +113,6 @@ class LightGBM(Trees):
             "objective": "binary" if train.binary else "l2",
             "learning_rate": self.setting["rate"],
             "bagging_freq": 1,
-            "min_data_per_group": 5,
             "min_data_in_bin": 1,
             "early_stopping_round": _PATIENCE if held else 0,
             "seed": self.seed,
