@@ -47,6 +47,11 @@ class Saved(NamedTuple):
         """The name of the likelihood that the run began with."""
         return yaml.safe_load(self.record["settings"])["likelihood"]
 
+    @property
+    def steps(self) -> int:
+        """The `max_steps` that the run began with."""
+        return yaml.safe_load(self.record["settings"])["trainer"]["max_steps"]
+
 
 def saved(out: Path) -> Saved | None:
     """What the folder's checkpoint says, if it has one."""

@@ -83,7 +83,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
         data.follow(saved.likelihood)
     summary.data(data.dataset, _SOURCES.get(config.data.name))
     sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
-    config = _resolved(config, out, topology, module, data, sized_for)
+    config = _resolved(config, out, topology, module, data, sized_for, saved)
     recorded = replace(config, **as_written)
     record = resuming.record(recorded, data.dataset, init, sized_for)
     if saved:
@@ -235,6 +235,7 @@ def _resolved(
     module: LDRModule,
     data: TaskDataModule,
     sized_for: str,
+    saved: resuming.Saved | None,
 ) -> Train:
     """The config with everything that was left to the data filled in."""
     network, given = module.architecture_for(data), config.trainer
@@ -244,7 +245,10 @@ def _resolved(
         data.stream.context = data.stream.context._replace(size=topology.size)
         epochs = given.max_epochs * len(data.stream)
         steps = min(epochs, steps or epochs)
-    steps = steps or defaults.steps(data.stream, network, topology.size, sized_for)
+    sizes = data.stream, network, topology.size, sized_for
+    if saved and saved.steps == defaults.fewest_steps(*sizes):  # the first release's default
+        steps = steps or saved.steps
+    steps = steps or defaults.steps(*sizes)
     threads = given.threads or defaults.threads(data.batch_rows, network)
     chains = config.hyperposterior.chains or defaults.chains(data.dataset)
     return replace(

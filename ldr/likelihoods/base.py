@@ -70,6 +70,8 @@ class Likelihood(ABC):
     """Enough steps from the prior for a nearly converged gradient: the setting's default."""
     training_steps: ClassVar[int] = 1300
     """The default of `max_steps`. Heads that need no quadrature afford more."""
+    affordable_steps: ClassVar[int] = 0
+    """How far that default may grow with the batches in a pass."""
     trust_radius: ClassVar[float] = math.inf
     """About the most that a Newton step should move a logit, if the curvature has no bound."""
     guesses: ClassVar[bool] = False

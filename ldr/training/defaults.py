@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from ldr.data.batching import BatchStream
+from ldr.data.batching import BatchStream, EpisodeStream
 from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.packed import PackedInput
 from ldr.data.io.arrays import INPUTS
@@ -26,6 +26,7 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 2048, 8192
 _EPISODE_ROWS, _IMAGE_ROWS = 128, 256
 _FEWEST_PASSES, _FEWEST_GPU_PASSES = 10, 100
 _MOST_GRIDS = 12
+_SAMPLING_PASSES, _SAMPLING_ROWS, _FEW_INPUTS = 400, 6_000_000, 256
 _GPU_ROWS, _GPU_NUMBERS = 1 << 18, 1 << 28
 
 
@@ -125,6 +126,20 @@ def chains(dataset: TaskDataset) -> int:
 
 
 def steps(stream: BatchStream, network: Network, ranks: int = 1, device_type: str = "cpu") -> int:
+    """More batches in a pass are noisier, so the sampler takes shorter steps and needs more.
+
+    It gets them only where they are cheap: for a small shared tanh network, and few enough rows.
+    """
+    fewest = fewest_steps(stream, network, ranks, device_type)
+    tanh = network.encoder.compiled and network.features and network.sharing.identical
+    if not tanh or network.inputs > _FEW_INPUTS or isinstance(stream, EpisodeStream):
+        return fewest
+    passes = min(_SAMPLING_PASSES, _SAMPLING_ROWS // len(stream.tasks.labels))
+    wanted = math.ceil(passes * stream.per_pass / ranks)
+    return max(fewest, min(wanted, network.likelihood.affordable_steps))
+
+
+def fewest_steps(stream: BatchStream, network: Network, ranks: int, device_type: str) -> int:
     """The likelihood's usual number, or more if that would make few passes."""
     # A GPU's large batches would otherwise leave the sampler few steps on a large table.
     passes = (

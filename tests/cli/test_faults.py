@@ -16,6 +16,7 @@ import torch
 import ldr
 from ldr.cli import main
 from ldr.fitted import final_pass
+from ldr.likelihoods.bernoulli import Bernoulli
 from tests.processes import Child, signalled
 from tests.support import table
 
@@ -101,6 +102,14 @@ def test_a_run_that_replaces_its_own_init_can_be_resumed_from_no_other(capsys):
     assert main([*words, "resume=true"]) == 0
     assert ldr.load("whole").predict(FRAME).equals(ldr.load("expected").predict(FRAME))
     assert [path.name for path in Path("whole/previous-run").iterdir()] == ["mine.txt"]
+
+
+def test_a_run_keeps_the_length_that_was_the_default_when_it_began(monkeypatch, capsys):
+    words = [word for word in RESUME if "max_steps" not in word]
+    assert main(words) == 2 and "trainer.max_steps is 1300, and was 70" in capsys.readouterr().err
+    monkeypatch.setattr(Bernoulli, "training_steps", 70)
+    assert main([*words, "trainer.max_steps=80"]) == 2
+    assert main(words) == 0 and same_as_whole()
 
 
 def test_a_sweep_is_resumed_from_its_own_folder():

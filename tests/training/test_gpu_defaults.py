@@ -86,7 +86,8 @@ def test_a_gpus_batch_is_bounded_by_its_width():
 
 
 def test_a_gpu_takes_more_passes_over_a_large_table():
-    stream, model = SimpleNamespace(per_pass=60), network(16, 64, 8, 16)
+    stream = SimpleNamespace(per_pass=60, tasks=SimpleNamespace(labels=range(500_000)))
+    model = network(16, 64, 8, 16)
     assert defaults.steps(stream, model) == 1300
     assert defaults.steps(stream, model, 2, "cuda") == 3000
 
