@@ -55,7 +55,7 @@ def test_it_finds_a_threshold_in_the_columns_own_units(rng):
 
 
 def test_smooth_curves_and_wild_labels_get_no_grid(rng):
-    frame = rows_with(lambda x: np.tanh(2 * x["x1"]) + x["x2"] ** 2 / 4, rng)
+    frame = rows_with(lambda x: np.tanh(2 * x["x1"]) + x["x2"] ** 2 / 4 + x["x3"] * x["x4"], rng)
     frame.loc[:3, "label"] = 9999
     assert cut(prepared(frame)) == []
 

@@ -5,6 +5,7 @@ grouping and for each grid. A factor has an effect for each of its cells, under 
 """
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ class Pilot:
         base = likelihood.base_logit(labels, extras) + likelihood.base_logits
         self._logits = np.reshape(base, (-1, 1)) + np.zeros(len(labels))
         self._factors: list[_Factor] = []
+        self._interactions: set[tuple[int, ...]] = set()
         self._differentiate()
 
         self.linear_evidence = self._linear_evidence()
@@ -97,6 +99,21 @@ class Pilot:
         self._factors.append(self._new_factor(cells))
         self._sweep(self._factors[-1:])
         self._sweep(self._factors)
+
+    def smooth_over(self, places: list[int]) -> bool:
+        """Fit smooth interactions of these inputs too. It says whether any were new."""
+        columns = []
+        for count in range(2, len(places) + 1):
+            for chosen in combinations(sorted(places), count):
+                inputs = self.inputs[:, chosen].astype(float)
+                if chosen not in self._interactions and any(map(_is_continuous, inputs.T)):
+                    self._interactions.add(chosen)
+                    columns += [np.tanh(inputs).prod(1), (inputs / 2).prod(1)]
+        if columns:
+            self._basis, self._grams = np.column_stack([self._basis, *columns]), None
+            self._smooth = np.pad(self._smooth, ((0, 0), (0, len(columns))))
+            self._sweep(self._factors)
+        return bool(columns)
 
     def _new_factor(self, cells: Indices) -> _Factor:
         return _Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))
@@ -188,9 +205,13 @@ def _targets(likelihood: Likelihood, labels: Array, weight: Array, extras: Extra
 def _smooth_basis(inputs: NDArray[np.float32], evidence: Array) -> Array:
     """A one, the most telling inputs, and curves in them, which the LDR fits better than a grid."""
     chosen = inputs[:, np.argsort(-evidence)[:_SMOOTH_INPUTS]].astype(float)
-    varied = [x for x in chosen.T if len(np.unique(x[:_FEWEST_ROWS])) > len(_KNOTS) + 1]
+    varied = [*filter(_is_continuous, chosen.T)]
     curved = [np.tanh(x - knot) for x in varied[:_CURVED_INPUTS] for knot in _KNOTS]
     return np.column_stack([np.ones(len(inputs)), chosen, *curved])
+
+
+def _is_continuous(values: Array) -> bool:
+    return len(np.unique(values[:_FEWEST_ROWS])) > len(_KNOTS) + 1
 
 
 def _sample(tasks: Tasks, outputs: int) -> tuple[Indices, Indices]:

@@ -57,6 +57,10 @@ def find_grids(pilot: Pilot, cuttable: list[tuple[int, ...]], most: int) -> Grid
         gain, best = max(gains, key=lambda pair: pair[0], default=(0.0, None))
         if not (best and gain > least):
             break
+        # The LDR would fit a smooth interaction better, so the grid must gain beside one.
+        ordered = [column.axis.inputs[0] for column in best.axes if column.ordered]
+        if pilot.smooth_over(ordered) and pilot.gain(best.cells) - best.cost <= least:
+            continue
         found.append(best.grid)
         pilot.add(best.cells)
     return Grids(tuple(found))
