@@ -21,17 +21,17 @@ _PEERS = ("GPBoost mixed", "LightGBM")
 def _measure(path: str, seed: str) -> dict[str, float]:
     """It uses nothing that the first release lacks, so that any checkout can be measured."""
     table = pd.read_csv(path)
-    test, data = table[table["split"] == "test"], TaskDataModule(table, seed=int(seed))
+    test = table[table["split"] == "test"]
 
-    def fit(steps: int | None) -> tuple[LDRModule, float]:
-        module = LDRModule(seed=int(seed))
+    def fit(steps: int | None) -> tuple[LDRModule, TaskDataModule, float]:
+        module, data = LDRModule(seed=int(seed)), TaskDataModule(table, seed=int(seed))
+        started = now()  # before the architecture, for which the rows are screened
         steps = steps or defaults.steps(data.stream, module.architecture_for(data))
-        started = now()
         runner.fit(module, data, None, accelerator="cpu", max_steps=steps, logger=False)
-        return module, now() - started
+        return module, data, now() - started
 
     fit(2)  # so that imports and the loading of kernels are not timed
-    module, fitting = fit(None)
+    module, data, fitting = fit(None)
     predicting = statistics.median(seconds(lambda: module.fitted.predict(test)) for _ in range(5))
     loss = module.trainer.test(module, data, verbose=False)[0]["test/log_loss"]
     return {"fit": fitting, "predict": predicting, "rows": len(test), "log loss": loss}

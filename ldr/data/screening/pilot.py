@@ -67,7 +67,6 @@ class Pilot:
         base = likelihood.base_logit(labels, extras) + likelihood.base_logits
         self._logits = np.reshape(base, (-1, 1)) + np.zeros(len(labels))
         self._factors: list[_Factor] = []
-        self._interactions: set[tuple[int, ...]] = set()
         self._differentiate()
 
         self.linear_evidence = self._linear_evidence()
@@ -100,20 +99,29 @@ class Pilot:
         self._sweep(self._factors[-1:])
         self._sweep(self._factors)
 
-    def smooth_over(self, places: list[int]) -> bool:
-        """Fit smooth interactions of these inputs too. It says whether any were new."""
+    def add_interaction(self, places: list[int], least: float) -> bool:
+        """Fit smooth products of these inputs too, if their log Bayes factor is at least so much."""
         columns = []
         for count in range(2, len(places) + 1):
-            for chosen in combinations(sorted(places), count):
-                inputs = self.inputs[:, chosen].astype(float)
-                if chosen not in self._interactions and any(map(_is_continuous, inputs.T)):
-                    self._interactions.add(chosen)
+            for chosen in combinations(places, count):
+                if any(map(_is_continuous, (inputs := self.inputs[:, chosen].astype(float)).T)):
                     columns += [np.tanh(inputs).prod(1), (inputs / 2).prod(1)]
-        if columns:
-            self._basis, self._grams = np.column_stack([self._basis, *columns]), None
-            self._smooth = np.pad(self._smooth, ((0, 0), (0, len(columns))))
-            self._sweep(self._factors)
-        return bool(columns)
+        wider = np.column_stack([self._basis, *columns])
+        smooth = np.pad(self._smooth, ((0, 0), (0, len(columns))))
+        gain = self._evidence(wider, smooth) - self._evidence(self._basis, self._smooth)
+        if gain < least:
+            return False
+        self._basis, self._smooth, self._grams = wider, smooth, None
+        self._sweep(self._factors)
+        return True
+
+    def _evidence(self, basis: Array, smooth: Array) -> float:
+        """Of a smooth part, up to a constant."""
+        return _newton(self._grams_of(basis), self.slope @ basis - smooth)[1]
+
+    def _grams_of(self, basis: Array) -> Array:
+        """For each output, the precision of a smooth part whose weights have the prior N(0, I)."""
+        return np.stack([(basis.T * own) @ basis for own in self.curvature]) + np.eye(len(basis.T))
 
     def _new_factor(self, cells: Indices) -> _Factor:
         return _Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))
@@ -163,8 +171,7 @@ class Pilot:
         basis, rows = self._basis, len(factor.cells)
         shape = factor.effects.shape[1], rows
         if self._grams is None:
-            self._grams = np.stack([(basis.T * own) @ basis for own in self.curvature])
-            self._grams += np.eye(basis.shape[1])
+            self._grams = self._grams_of(basis)
         by_cell = [
             sparse.csc_array((own, factor.cells, np.arange(rows + 1)), shape)
             for own in self.curvature
@@ -179,17 +186,21 @@ class Pilot:
         def under(variance: float) -> _Step:
             left = variance / (1 + variance * curvature)
             shrunk = crossing * left[..., None]
-            gram = self._grams - shrunk.mT @ crossing
             rest = pull - np.einsum("kc,kcp->kp", slope, shrunk)
-            smooth = np.linalg.solve(gram, rest[..., None])[..., 0]
+            smooth, gain = _newton(self._grams - shrunk.mT @ crossing, rest)
             effects = left * (slope - np.einsum("kcp,kp->kc", crossing, smooth))
-            gain = log_bayes_factor(slope, curvature, variance).sum()
-            gain += ((rest * smooth).sum() - np.linalg.slogdet(gram)[1].sum()) / 2
+            gain += log_bayes_factor(slope, curvature, variance).sum()
             freedom = (left * curvature).sum() / len(slope)
             return _Step(float(gain), smooth, effects - factor.effects, float(freedom), variance)
 
         best = max(map(under, variances), key=lambda step: step.gain)
         return best._replace(gain=best.gain - under(0.0).gain)
+
+
+def _newton(precision: Array, slope: Array) -> tuple[Array, float]:
+    """Each output's step, and the log evidence of them all up to a constant."""
+    step = np.linalg.solve(precision, slope[..., None])[..., 0]
+    return step, float((slope * step).sum() - np.linalg.slogdet(precision)[1].sum()) / 2
 
 
 def _targets(likelihood: Likelihood, labels: Array, weight: Array, extras: Extras) -> Targets:

@@ -18,6 +18,7 @@ from ldr.ragged.tasks import Indices
 
 _BINNED_COLUMNS, _COLUMNS, _PAIRS = 256, 40, 48
 _RULE_SPLITS, _RESOLUTIONS = 4, (8, 32)
+_ROUNDS_A_GRID = 2
 _LEAST_GAIN, _LEAST_GAIN_A_ROW = 5.0, 3e-4
 
 _Split = tuple[int, int]
@@ -51,17 +52,19 @@ def find_grids(pilot: Pilot, cuttable: list[tuple[int, ...]], most: int) -> Grid
         return Grids()
     search, found = _Search(pilot, columns), list[Grid]()
     least = max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * len(pilot.inputs))
-    while len(found) < most:
+    for _ in range(_ROUNDS_A_GRID * most):
         proposals = {x.grid: x for x in search.proposals() if x.grid not in found}.values()
         gains = [(pilot.gain(x.cells) - x.cost, x) for x in proposals]
         gain, best = max(gains, key=lambda pair: pair[0], default=(0.0, None))
         if not (best and gain > least):
             break
-        # The LDR would fit a smooth interaction better, so the grid must gain beside one.
+        # What a smooth interaction explains better is left to the LDR.
         ordered = [column.axis.inputs[0] for column in best.axes if column.ordered]
-        if pilot.smooth_over(ordered) and pilot.gain(best.cells) - best.cost <= least:
+        if pilot.add_interaction(ordered, gain):
             continue
         found.append(best.grid)
+        if len(found) == most:
+            break
         pilot.add(best.cells)
     return Grids(tuple(found))
 
