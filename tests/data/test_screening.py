@@ -9,7 +9,7 @@ import ldr
 from ldr.data.screening.pilot import log_bayes_factor
 from ldr.likelihoods import LIKELIHOODS
 from tests import outcomes
-from tests.support import fit, log_loss, prepared, trainer
+from tests.support import fit, log_loss, prepared, table, trainer
 
 
 def rows_with(effect, rng, rows=3000, columns=5):
@@ -52,6 +52,11 @@ def test_it_finds_a_threshold_in_the_columns_own_units(rng):
     dataset = prepared(rows_with(lambda x: 3.0 * (x["x1"] > 0.37), rng))
     ((axis,), *_), x1 = dataset.screen.grids(12).grids, dataset.schema.features[1]
     assert x1.centre + x1.scale * np.array(axis.thresholds) == pytest.approx([0.37], abs=0.02)
+
+
+def test_slopes_that_differ_by_task_get_no_grid():
+    for seed in range(8):
+        assert cut(prepared(table(10, 400, numeric=True, seed=seed), likelihood="gaussian")) == []
 
 
 def test_smooth_curves_and_wild_labels_get_no_grid(rng):

@@ -29,7 +29,7 @@ def test_heads_see_the_papers_network_the_direct_inputs_and_one(direct, sharing)
     features = by_hand(weights, x, *([1] if sharing == "none" else []))
     expected = torch.cat([features, x[:direct], torch.ones(1)])
     torch.testing.assert_close(
-        model.sharing.head_inputs(model.encoder, direct, weights, batch, False)[0, 0, 3], expected
+        model.sharing.head_inputs(model, weights, batch, False)[0, 0, 3], expected
     )
 
 

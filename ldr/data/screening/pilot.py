@@ -27,7 +27,7 @@ _SMOOTH_INPUTS, _CURVED_INPUTS, _KNOTS = 48, 12, (-1.5, -0.5, 0.5, 1.5)
 _SWEEPS, _LONGEST_STEP = 4, 3.0
 _FINE_SCALES = 40
 _FREEDOM = 4.0  # of the Student's t that weighs down far labels
-_LEAST_DISPERSION = 1e-6
+_LEAST_DISPERSION, _TINY = 1e-6, 1e-12
 
 
 def log_bayes_factor(slope: Array, curvature: Array, variance: Array | float) -> Array:
@@ -67,6 +67,7 @@ class Pilot:
         base = likelihood.base_logit(labels, extras) + likelihood.base_logits
         self._logits = np.reshape(base, (-1, 1)) + np.zeros(len(labels))
         self._factors: list[_Factor] = []
+        self._grams: Array | None = None
         self._differentiate()
 
         self.linear_evidence = self._linear_evidence()
@@ -91,7 +92,9 @@ class Pilot:
 
     def gain(self, cells: Indices) -> float:
         """The log Bayes factor for one more factor, with the smooth part fitted anew."""
-        return self._step(self._new_factor(cells), self.variances).gain
+        return self._step(self._new_factor(cells), self.variances).gain / self._overdispersion(
+            cells
+        )
 
     def add(self, cells: Indices) -> None:
         """Fit that factor too."""
@@ -100,7 +103,7 @@ class Pilot:
         self._sweep(self._factors)
 
     def add_interaction(self, places: list[int], least: float) -> bool:
-        """Fit smooth products of these inputs too, if their log Bayes factor is at least so much."""
+        """Fit smooth products of these inputs too, if their log Bayes factor is high enough."""
         columns = []
         for count in range(2, len(places) + 1):
             for chosen in combinations(places, count):
@@ -123,6 +126,18 @@ class Pilot:
         """For each output, the precision of a smooth part whose weights have the prior N(0, I)."""
         return np.stack([(basis.T * own) @ basis for own in self.curvature]) + np.eye(len(basis.T))
 
+    def _overdispersion(self, cells: Indices) -> float:
+        """How much noisier than usual the cells that stand out are, if they are.
+
+        Slopes that differ by task make a column's tails noisy, which would pass for an effect.
+        """
+        rows = self.slope, self.curvature, self.slope**2 / self._weight
+        slope, curvature, squares = (
+            np.array([np.bincount(cells, own) for own in x]) + _TINY for x in rows
+        )
+        scatter = squares - slope**2 / (np.bincount(cells, self._weight) + _TINY)
+        return max(float(np.average(scatter / curvature, weights=slope**2 / curvature)), 1.0)
+
     def _new_factor(self, cells: Indices) -> _Factor:
         return _Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))
 
@@ -139,7 +154,7 @@ class Pilot:
         for factor in factors:
             _, smooth, effects, factor.freedom, _ = self._step(factor, self.variances)
             change = smooth @ self._basis.T + effects[:, factor.cells]
-            length = min(1.0, _LONGEST_STEP / (np.quantile(np.abs(change), 0.99) + 1e-12))
+            length = min(1.0, _LONGEST_STEP / (np.quantile(np.abs(change), 0.99) + _TINY))
             self._smooth += length * smooth
             factor.effects += length * effects
             self._logits += length * change
@@ -164,7 +179,7 @@ class Pilot:
         dispersion = 1.0 if likelihood.binary else max(dispersion, _LEAST_DISPERSION)
         self.slope: Array = slope / dispersion
         self.curvature: Array = curvature / dispersion
-        self._grams: Array | None = None
+        self._grams = None
 
     def _step(self, factor: _Factor, variances: Array) -> _Step:
         """Newton's, in the smooth part and one factor together, under the best of these priors."""
@@ -199,7 +214,7 @@ class Pilot:
 
 def _newton(precision: Array, slope: Array) -> tuple[Array, float]:
     """Each output's step, and the log evidence of them all up to a constant."""
-    step = np.linalg.solve(precision, slope[..., None])[..., 0]
+    step = np.linalg.solve(precision, slope[..., None])[..., 0].astype(float)
     return step, float((slope * step).sum() - np.linalg.slogdet(precision)[1].sum()) / 2
 
 
