@@ -68,8 +68,8 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
         names = dict.fromkeys(features[owners[place]].name for place in network.selected)
         item("", f"the heads also see {listing(names, 6)}")
     for grid in network.effects.grids.grids:
-        axes = (f"{features[owners[axis.inputs[0]]].name!r} in {axis.bins}" for axis in grid)
-        item("", f"a grid cuts {' and '.join(axes)}")
+        axes = (f"{features[owners[axis.inputs[0]]].name!r} ({axis.bins})" for axis in grid)
+        item("", f"a grid over the bins of {' by '.join(axes)}")
     for group, scale in fitted.group_scales.items():
         item("", f"the levels of {group!r} differ with an s.d. of {scale:.3g}")
     device = config.trainer.accelerator

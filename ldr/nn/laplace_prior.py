@@ -64,9 +64,8 @@ class LaplacePrior(NamedTuple):
             for name, block in prior.split(flat).items():
                 if (chains := saved.get(f"{kind}.{name}")) is None:
                     continue
-                block = (
-                    block[:, : chains.shape[1]] if name in prior.network.effects.names else block
-                )
+                if name in prior.network.effects.names:
+                    block = block[:, : chains.shape[1]]
                 block.copy_(chains[torch.arange(len(block)) % len(chains)])
         position = (values - prior.centre) / prior.spread
         return cls(position, slopes * prior.spread, precisions * prior.spread.square())

@@ -53,6 +53,11 @@ class Loop:
         context, done = hardware.context(trainer), trainer.global_step
         if len(set(context.gather(data.dataset.train.offsets.tobytes()))) > 1:
             raise LDRError("Give every process all of the data. The module shares out the tasks.")
+        if len(set(context.gather(repr(run.structure["architecture"])))) > 1:
+            raise LDRError(
+                "The processes chose different models. Give each the same data and settings; and "
+                "if their processors differ, set grids=0 and let the heads see all inputs or none."
+            )
         position, encoder = run.position.detach(), run.network.encoder
         schedule = _schedule(run, data, settings, trainer)
         if schedule.sampled and encoder.custom and run.prior.size > _LARGE_BACKBONE:

@@ -19,7 +19,7 @@ from ldr.ragged.tasks import Indices, Tasks
 
 Array = NDArray[np.float64]
 
-SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5])
+_SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5])
 """The prior standard deviations that are tried, in units of a typical row's noise."""
 
 _ROWS, _NUMBERS, _FEWEST_ROWS, _TASK_ROWS = 1 << 16, 1 << 24, 1024, 4096
@@ -82,8 +82,8 @@ class Pilot:
 
     @property
     def variances(self) -> Array:
-        """The `SCALES` squared, in logits."""
-        return SCALES**2 / self.curvature.mean()
+        """The prior variances that are tried, in logits."""
+        return _SCALES**2 / self.curvature.mean()
 
     def scales(self) -> list[float]:
         """The standard deviation of the effects of each factor but the tasks', in logits."""
@@ -92,9 +92,8 @@ class Pilot:
 
     def gain(self, cells: Indices) -> float:
         """The log Bayes factor for one more factor, with the smooth part fitted anew."""
-        return self._step(self._new_factor(cells), self.variances).gain / self._overdispersion(
-            cells
-        )
+        step = self._step(self._new_factor(cells), self.variances)
+        return step.gain / self._overdispersion(cells)
 
     def add(self, cells: Indices) -> None:
         """Fit that factor too."""
@@ -124,7 +123,9 @@ class Pilot:
 
     def _grams_of(self, basis: Array) -> Array:
         """For each output, the precision of a smooth part whose weights have the prior N(0, I)."""
-        return np.stack([(basis.T * own) @ basis for own in self.curvature]) + np.eye(len(basis.T))
+        grams = np.stack([(basis.T * own) @ basis for own in self.curvature])
+        # Under very heavy rows the prior alone would be lost in rounding.
+        return grams + np.eye(basis.shape[1]) * (1 + _TINY * grams)
 
     def _overdispersion(self, cells: Indices) -> float:
         """How much noisier than usual the cells that stand out are, if they are.
@@ -249,10 +250,9 @@ def _sample(tasks: Tasks, outputs: int) -> tuple[Indices, Indices]:
     longest = max(most // len(tasks), min(_TASK_ROWS, most // 16))
     for task in rng.permutation(len(tasks)):
         start, end = tasks.offsets[task : task + 2]
-        own = np.arange(start, end) if end - start <= longest else None
-        found.append(
-            start + rng.choice(end - start, longest, replace=False) if own is None else own
-        )
+        count = end - start
+        own = rng.choice(count, longest, replace=False) if count > longest else np.arange(count)
+        found.append(start + own)
         if (room := room - len(found[-1])) <= 0:
             break
     places = np.concatenate(found)

@@ -107,9 +107,8 @@ def _rescaling(
         score = squares[span].sum() - free_share * resolved[span].sum()
         information = 2 * free_share * resolved[span].square().sum()
         if score.abs() > _CONTRADICTION * (1 + information).sqrt():
-            factors[span] = (
-                (score / information).clamp(-_LONGEST_RESCALING, _LONGEST_RESCALING).exp()
-            )
+            step = (score / information).clamp(-_LONGEST_RESCALING, _LONGEST_RESCALING)
+            factors[span] = step.exp()
     return factors
 
 
