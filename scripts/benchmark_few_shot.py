@@ -36,25 +36,36 @@ def stratified(labels: NDArray, size: int, rng: np.random.Generator) -> NDArray:
     return chosen
 
 
+def gain(model: ldr.FittedModel, inputs: NDArray, labels: NDArray, supports: NDArray) -> float:
+    """An assay's average precision less its share of actives, averaged over the support sets.
+
+    Each set is a task of its own, so that the LDR runs once on the queries of them all.
+    """
+    names = np.array([f"support {number}" for number in range(len(supports))])
+    sets, rows = supports.nonzero()
+    adapted = model.adapt({"task": names[sets], "label": labels[rows], "x": inputs[rows]})
+    predictions = adapted.predict_tasks(inputs, names.tolist()).to_numpy().T
+    gains = [
+        average_precision_score(labels[queries], scores[queries]) - labels[queries].mean()
+        for scores, queries in zip(predictions, ~supports, strict=True)
+        if 0 < labels[queries].mean() < 1
+    ]
+    return float(np.mean(gains)) if gains else np.nan
+
+
 def fsmol(model: ldr.FittedModel, path: str, split: str, sizes: list[int], seeds: int) -> None:
-    """Average precision less the share of actives. The standard error is over assays."""
+    """The standard error is over assays."""
     with np.load(path) as file:
         rows = file["split"] == split
-        data = {name: file[name][rows] for name in ("task", "label", "x")}
-    assays = pd.Series(data["task"]).groupby(data["task"]).indices
+        tasks, labels, inputs = (file[name][rows] for name in ("task", "label", "x"))
+    assays = pd.Series(tasks).groupby(tasks).indices.values()
     for size in sizes:
-        rng, gains = np.random.default_rng(size), []
-        for _ in range(seeds):
-            support = np.zeros(len(data["task"]), bool)
-            for own in assays.values():
-                support[own] = stratified(data["label"][own], size, rng)
-            adapted = model.adapt({name: values[support] for name, values in data.items()})
-            predictions = adapted.predict(data)["prediction"].to_numpy()
-            for assay, own in assays.items():
-                labels, scores = (x[own[~support[own]]] for x in (data["label"], predictions))
-                if 0 < labels.mean() < 1:
-                    gains.append((assay, average_precision_score(labels, scores) - labels.mean()))
-        report(f"delta-AUPRC at {size} rows", pd.DataFrame(gains).groupby(0)[1].mean())
+        rng, supports = np.random.default_rng(size), np.zeros((seeds, len(tasks)), bool)
+        for support in supports:
+            for own in assays:
+                support[own] = stratified(labels[own], size, rng)
+        gains = [gain(model, inputs[own], labels[own], supports[:, own]) for own in assays]
+        report(f"delta-AUPRC at {size} rows", pd.Series(gains).dropna())
 
 
 def episodes(

@@ -10,7 +10,8 @@ import gzip
 import json
 import sys
 import wave
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,13 @@ from PIL import Image
 Arrays = dict[str, NDArray]
 
 BITS = 1024
+ROLE_BITS = 512  # of a Morgan fingerprint whose atoms are donors, acceptors and so on
+PROPERTIES = (
+    *("MQNs_", "CalcCrippenDescriptors", "CalcTPSA", "CalcExactMolWt", "CalcFractionCSP3"),
+    *("CalcNumAromaticRings", "SlogP_VSA_", "SMR_VSA_", "PEOE_VSA_"),
+)
+# The s.d. of each descriptor. Counts stay unscaled, since that would magnify the rare ones.
+SPREADS = {"properties": 0.4, "autocorrelations": 0.2}
 # The split of Vinyals et al. (2016). Gurmukhi is divided between training and test.
 OMNIGLOT_VAL = ("Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)")
 OMNIGLOT_TEST = (
@@ -49,20 +57,38 @@ def molecule(smiles: str) -> Any:
     return parsed
 
 
-def counts_and_descriptors(molecules: Iterable[str], count: int) -> tuple[NDArray, NDArray]:
-    from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
+def describe(smiles: Iterable[str]) -> Iterator[Arrays]:
+    """Each molecule's fingerprints and descriptors. Of RDKit's, these are among the cheapest."""
+    from rdkit.Chem import rdFingerprintGenerator as generators
+    from rdkit.Chem import rdMolDescriptors, rdReducedGraphs
 
-    morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=BITS)
-    others = ("CalcTPSA", "CalcExactMolWt", "CalcFractionCSP3", "CalcNumAromaticRings")
-    counts, descriptors = np.empty((count, BITS), np.float16), np.empty((count, 48))
-    for row, parsed in enumerate(map(molecule, molecules)):
-        counts[row] = np.log1p(morgan.GetCountFingerprintAsNumPy(parsed))
-        descriptors[row] = [
-            *rdMolDescriptors.MQNs_(parsed),
-            *rdMolDescriptors.CalcCrippenDescriptors(parsed),
-            *(getattr(rdMolDescriptors, name)(parsed) for name in others),
-        ]
-    return counts, np.sign(descriptors) * np.log1p(np.abs(descriptors))
+    by_element = generators.GetMorganGenerator(radius=2, fpSize=BITS)
+    by_role = generators.GetMorganGenerator(
+        radius=2, fpSize=ROLE_BITS, atomInvariantsGenerator=generators.GetMorganFeatureAtomInvGen()
+    )
+    for parsed in map(molecule, smiles):
+        counts = [morgan.GetCountFingerprintAsNumPy(parsed) for morgan in (by_element, by_role)]
+        yield {
+            "counts": np.hstack([*counts, rdReducedGraphs.GetErGFingerprint(parsed)]),
+            "properties": np.hstack([getattr(rdMolDescriptors, x)(parsed) for x in PROPERTIES]),
+            "autocorrelations": np.array(rdMolDescriptors.CalcAUTOCORR2D(parsed)),
+        }
+
+
+def molecule_inputs(descriptions: Iterable[Arrays], trained: NDArray) -> NDArray:
+    """Signed logarithms, centred and scaled on the molecules with the numbers in `trained`."""
+    logarithms = defaultdict(list)
+    for description in descriptions:
+        for name, values in description.items():
+            logarithms[name].append((np.sign(values) * np.log1p(np.abs(values))).astype(np.float32))
+    blocks = []
+    for name in list(logarithms):
+        block = np.stack(logarithms.pop(name))
+        block -= block[trained].mean(0, dtype=np.float64)
+        if name in SPREADS:
+            block = SPREADS[name] * (block / (block[trained].std(0) + 1e-6)).clip(-4, 4)
+        blocks.append(block.astype(np.float16))
+    return np.hstack(blocks)
 
 
 def fsmol(source: Path) -> Arrays:
@@ -76,13 +102,8 @@ def fsmol(source: Path) -> Arrays:
                 ]
     task, split, smiles, label = zip(*rows, strict=True)
     number, distinct = pd.factorize(pd.Series(smiles))
-    counts, descriptors = counts_and_descriptors(distinct, len(distinct))
-    # Scaled here, on the training assays: standardising each count would magnify the rare ones.
     trained = np.unique(number[np.array(split) == "train"])
-    counts -= counts[trained].mean(0, dtype=np.float32).astype(np.float16)
-    centre, scale = descriptors[trained].mean(0), descriptors[trained].std(0) + 1e-9
-    descriptors = 0.4 * ((descriptors - centre) / scale).clip(-4, 4)
-    inputs = np.hstack([counts, descriptors.astype(np.float16)])[number]
+    inputs = molecule_inputs(describe(distinct), trained)[number]
     return {"task": np.array(task), "split": np.array(split), "label": np.array(label), "x": inputs}
 
 

@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import average_precision_score
 
+import ldr
 from ldr.cli import main
-from tests.support import ROOT
+from tests.support import ROOT, trainer
 
 # The last breaks RDKit's rules of valence.
 SMILES = [*(f"C1{'C' * size}C1{end}" for size in range(1, 11) for end in "ON"), "C[AlH3](C)(C)C"]
@@ -77,6 +79,32 @@ def test_a_recipe_trains_on_what_the_script_prepares(make, monkeypatch):
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert {key: metrics[key] for key in expected} == expected
     assert metrics.get("holdout", [{"tasks": 0}])[0]["tasks"] == held_out
+
+
+def test_the_fsmol_benchmark_scores_each_support_set_as_if_it_were_alone():
+    rng = np.random.default_rng(0)
+    inputs, labels = rng.normal(size=(40, 60)), np.arange(40) % 2
+    module = ldr.LDRModule(backbone="mlp", hidden=8, features=4, hyperposterior="point")
+    tasks = {"task": np.repeat(["a", "b"], 20), "label": labels, "x": inputs}
+    trainer(2).fit(module, ldr.TaskDataModule(tasks))
+    script = runpy.run_path(str(ROOT / "scripts/benchmark_few_shot.py"))
+    supports, gains = np.array([script["stratified"](labels, 8, rng) for _ in range(3)]), []
+    for own in supports:
+        adapted = module.fitted.adapt({"task": ["new"] * 8, "label": labels[own], "x": inputs[own]})
+        scores = adapted.predict({"task": ["new"] * 32, "x": inputs[~own]})["prediction"]
+        gains.append(average_precision_score(labels[~own], scores) - 0.5)
+    assert script["gain"](module.fitted, inputs, labels, supports) == pytest.approx(np.mean(gains))
+
+
+def test_only_training_molecules_set_the_scale_of_the_inputs():
+    pytest.importorskip("rdkit")
+    script = runpy.run_path(str(ROOT / "scripts/prepare_data.py"))
+    few, every = (
+        script["molecule_inputs"](script["describe"](smiles), np.arange(10))
+        for smiles in (SMILES[:10], SMILES)
+    )
+    assert every.shape == (21, 2127) and np.isfinite(every).all()
+    np.testing.assert_array_equal(every[:10], few)
 
 
 def test_a_tone_lands_in_its_mel_band():

@@ -9,7 +9,12 @@ data:
   path: data/fsmol.npz
   scale_arrays: false
   holdout_tasks: unseen
-  batch_rows: 1024
-  task_rows: 128
+  batch_rows: 2048
+  # Large samples of an assay teach more than small ones, even for adapting from 16 rows.
+  task_rows: 1024
+model:
+  hidden: 1024
+hyperposterior:
+  learning_rate: 0.025
 trainer:
-  max_steps: 1500
+  max_steps: 2500
