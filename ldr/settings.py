@@ -207,7 +207,7 @@ class DataSettings(BatchSettings, ColumnSettings):
         check(self)
         self.seed = _seed(self.seed)
         groups = () if self.groups is None else self.groups
-        self.groups = [groups] if isinstance(groups, str) else [*map(str, groups)]
+        self.groups = [*map(str, [groups] if isinstance(groups, str | int) else groups)]
         if isinstance(self.text, str):
             self.text = [self.text]
         self.text = [] if self.text is None else list(self.text)

@@ -167,9 +167,9 @@ def network(
 
 
 def with_effects(heads, tasks):
-    """Two grids, two groupings with some unknown levels, and selected direct inputs."""
+    """Every kind of term, with some unknown levels; and selected direct inputs."""
     cut, sign = Axis((0,), (-0.5, 0.25)), Axis((1,), (0.0,))
-    effects = Effects(Grids(((cut, sign), (Axis((2,), (1.0,)),))), (4, 3))
+    effects = Effects(Grids(((cut, sign), (Axis((2,), (1.0,)),))), (4, 3), Grids(((cut,),)), (1,))
     levels = {f"group{i}": torch.randint(-1, 4 - i, tasks.labels.shape) for i in range(2)}
     heads = replace(heads, effects=effects, direct=2, selected=(0, 2))
     return heads, replace(tasks, extras={**tasks.extras, **levels})

@@ -67,9 +67,11 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
     if network.selected:
         names = dict.fromkeys(features[owners[place]].name for place in network.selected)
         item("", f"the heads also see {listing(names, 6)}")
-    for grid in network.effects.grids.grids:
+    effects, groups = network.effects, fitted.schema.groups
+    places = [""] * len(effects.grids) + [f", in each {groups[i].name!r}" for i in effects.within]
+    for grid, place in zip(effects.grids.grids + effects.inner.grids, places, strict=True):
         axes = (f"{features[owners[axis.inputs[0]]].name!r} ({axis.bins})" for axis in grid)
-        item("", f"a grid over the bins of {' by '.join(axes)}")
+        item("", f"a grid over the bins of {' by '.join(axes)}{place}")
     for group, scale in fitted.group_scales.items():
         item("", f"the levels of {group!r} differ with an s.d. of {scale:.3g}")
     device = config.trainer.accelerator

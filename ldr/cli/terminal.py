@@ -62,7 +62,7 @@ def scores(overall: dict[str, Any]) -> None:
 def unknown_levels(group: str, rows: int) -> None:
     """Print how many rows had a level that the model lacks, if any had."""
     if rows:
-        item("", f"{group!r} is new or empty in {counted(rows, 'row')}, so its prior answered.")
+        item("", f"{group!r} is new in {counted(rows, 'row')}, so its prior answered.")
 
 
 def as_csv(by_task: "pd.DataFrame") -> str:

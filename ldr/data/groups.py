@@ -25,13 +25,13 @@ class Grouping:
     levels: list[str]
 
     def numbers(self, table: Table) -> Indices:
-        """Of each row's level, or -1 if that is empty or unknown."""
+        """Of each row's level, or -1 if that is unknown."""
         return values.places(self._index, self._ids(table))
 
     def including(self, table: Table) -> "Grouping":
         """With the table's other levels at the end."""
         ids = distinct(pd.Index(self._ids(table)))
-        new = ids[(values.places(self._index, ids) < 0) & (ids != "")]
+        new = ids[values.places(self._index, ids) < 0]
         if alike := values.lookalikes(new, values.id_keys):
             log.warning(
                 f"{table.location(self.name)}: {alike[0]!r} and {alike[1]!r} are two levels, "
@@ -45,7 +45,7 @@ class Grouping:
         return pd.Index(self.levels, dtype=values.TEXT)
 
     def _ids(self, table: Table) -> pd.Series:
-        remedy = "The model was trained with it in data.groups. An empty cell is a new level."
+        remedy = "The model was trained with it in data.groups. Where it is unknown, give a new id."
         return table.text(table.require(self.name, remedy))
 
 
@@ -84,16 +84,15 @@ def _check(table: Table, group: Grouping, numbers: Indices, tasks: Indices) -> N
             f"{table.location(group.name)} repeats the tasks: each has a level of its own, whose "
             "effect its head has already. List it in data.ignore, and not in data.groups."
         )
-    if empty := int((numbers < 0).sum()):
+    if "" in group.levels:
+        empty = int((numbers == group.levels.index("")).sum())
         log.warning(
             f"{table.location(group.name)} is empty in {counted(empty, 'training row')}, which "
-            "get no effect from it."
+            "share one level."
         )
 
 
 def _are_one_grouping(first: Indices, second: Indices) -> bool:
-    """Whether they differ only in their names for the levels, where both have one."""
-    both = (first >= 0) & (second >= 0)
-    first, second = first[both], second[both]
-    pairs = first * (second.max(initial=0) + 1) + second
-    return len(pairs) > 0 and len({len(pd.unique(x)) for x in (first, second, pairs)}) == 1
+    """Whether they differ only in their names for the levels."""
+    pairs = first * (second.max() + 1) + second
+    return len({len(pd.unique(x)) for x in (first, second, pairs)}) == 1

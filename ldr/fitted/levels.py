@@ -40,14 +40,23 @@ def with_new_levels(model: Model, given: Submission) -> Model:
 
     network, tasks = replace(model.network, effects=effects), given.tasks
     priors = earlier if (numbers >= 0).any() else None
-    weights = backfit(network, weights, tasks, LevelPrior(new), priors).weights
-    return replace(model, schema=schema, network=network, weights=weights)
+    found, saved = backfit(network, weights, tasks, LevelPrior(new), priors), model.laplace_prior()
+    saved = (
+        saved
+        | {  # so that a later run keeps the new levels too
+            name: torch.cat([saved[name], block[:, saved[name].shape[1] :]], 1)
+            for name, block in found.saved(effects).items()
+        }
+    )
+    return replace(
+        model, schema=schema, network=network, weights=found.weights, laplace_prior=saved.copy
+    )
 
 
 def level_effects(model: ModelState) -> pd.DataFrame:
     """As `FittedModel.group_effects` describes it."""
     likelihood, parts = model.schema.likelihood, []
-    for group, span in zip(model.schema.groups, model.network.effects.group_spans, strict=True):
+    for group, span in zip(model.schema.groups, model.network.effects.group_spans, strict=False):
         effect, std = (
             likelihood.logit_scale * model.weights[name][:, span].double().mean(0).flatten().numpy()
             for name in (VALUES, STD)
@@ -69,6 +78,7 @@ def scales(model: ModelState) -> pd.Series:
     """As `FittedModel.group_scales` describes them."""
     names, found = [group.name for group in model.schema.groups], np.zeros(0)
     if names:
-        found = np.median(model.weights[SCALES][:, -len(names) :].double().numpy(), axis=0)
+        own = model.weights[SCALES][:, len(model.network.effects.grids) :][:, : len(names)]
+        found = np.median(own.double().numpy(), axis=0)
     index = pd.Index(names, name="group")
     return pd.Series(model.schema.likelihood.logit_scale * found, index, name="scale")

@@ -1,7 +1,8 @@
 """Effects that all tasks share, and that are added to a row's logit.
 
-A term is a grid or a further grouping. It has an effect for each of its cells or levels, and those
-are N(0, scale^2) under a scale of its own. A term that explains nothing gets a scale near zero.
+A term is a grid, a further grouping, or a grid within each level of a grouping. It has an effect
+for each of its cells or levels, and those are N(0, scale^2) under a scale of its own. A term that
+explains nothing gets a scale near zero.
 """
 
 import math
@@ -21,7 +22,7 @@ from ldr.nn.grids import Grids
 from ldr.ragged.batch import Batch
 
 VALUES, SCALES = "effects.values", "effects.scales"
-"""Weights [c, slots, outputs] and [c, terms]. The slots run through the terms, grids first."""
+"""Weights [c, slots, outputs] and [c, terms]. The slots run through the terms, in their order."""
 VARIANCES = "effects.variances"
 """[c, slots, outputs, 2]: what the draws leave out of each effect's posterior variance. The first
 is for a task that has a head, which has taken up part of the error; the second for a new task."""
@@ -36,11 +37,14 @@ _GRID_SCALE, _GROUP_SCALE, _SCALE_SPREAD = 0.15, 0.4, 1.5
 
 @dataclass(frozen=True)
 class Effects:
-    """The terms of a model. It is false if there are none."""
+    """The terms of a model: grids, groupings, and inner grids. It is false if there are none."""
 
     grids: Grids = field(default_factory=Grids)
     levels: tuple[int, ...] = ()
     """How many each grouping has."""
+    inner: Grids = field(default_factory=Grids)
+    within: tuple[int, ...] = ()
+    """For each `inner` grid, the grouping whose levels each have its cells, level after level."""
 
     def __bool__(self) -> bool:
         return bool(self.sizes)
@@ -48,7 +52,8 @@ class Effects:
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """Each term's number of effects."""
-        return *self.grids.sizes, *self.levels
+        inner = zip(self.within, self.inner.sizes, strict=True)
+        return *self.grids.sizes, *self.levels, *(self.levels[i] * cells for i, cells in inner)
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -57,7 +62,7 @@ class Effects:
 
     @property
     def group_spans(self) -> list[slice]:
-        """Those of the groupings."""
+        """Those of the terms that have levels: the groupings, and then the inner grids."""
         return self.spans[len(self.grids) :]
 
     @cached_property
@@ -71,6 +76,7 @@ class Effects:
             return {}
         medians = [_GRID_SCALE] * len(self.grids)
         medians += [_GROUP_SCALE * likelihood.intercept_spread] * len(self.levels)
+        medians += [_GRID_SCALE] * len(self.inner)
         blocks = {
             name: Block((size, likelihood.outputs), 1.0)
             for name, size in zip(self.names, self.sizes, strict=True)
@@ -97,12 +103,15 @@ class Effects:
         return scales.repeat_interleave(scales.new_tensor(self.sizes).long(), 1).unsqueeze(-1)
 
     def level_slots(self, batch: Batch) -> list[Int[Tensor, "tasks m"]]:
-        """For each grouping. A level that is unknown, or not given, has the slot -1."""
-        found = []
-        for number, span in enumerate(self.group_spans):
-            level = batch.extras.get(group_key(number), torch.full_like(batch.index, -1))
-            found.append(torch.where(level < 0, -1, level + span.start))
-        return found
+        """For each of the `group_spans`. A level that is unknown, or not given, has the slot -1."""
+        unknown = torch.full_like(batch.index, -1)
+        places = [batch.extras.get(group_key(i), unknown) for i in range(len(self.levels))]
+        if self.inner:
+            cells = self.inner.cells(batch.inputs)[batch.index].unbind(-1)
+            inner = zip(self.within, self.inner.sizes, cells, strict=True)
+            places += [places[number] * size + cell for number, size, cell in inner]
+        pairs = zip(places, self.group_spans, strict=True)
+        return [torch.where(place < 0, -1, place + span.start) for place, span in pairs]
 
     def shift(self, weights: Weights, batch: Batch) -> Float[Tensor, "c heads m"]:
         """What the effects add to each logit."""
@@ -124,12 +133,20 @@ class Effects:
 
     def to_json(self) -> dict[str, Any]:
         """Its entry in a saved model's `architecture`."""
-        return {"grids": self.grids.to_json(), "levels": list(self.levels)}
+        return {
+            "grids": self.grids.to_json(),
+            "levels": list(self.levels),
+            "inner": self.inner.to_json(),
+            "within": list(self.within),
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any] | None) -> "Effects":
         """The inverse of `to_json`."""
-        return cls(Grids.from_json(saved["grids"]), tuple(saved["levels"])) if saved else cls()
+        if not saved:
+            return cls()
+        grids, inner = (Grids.from_json(saved[name]) for name in ("grids", "inner"))
+        return cls(grids, tuple(saved["levels"]), inner, tuple(saved["within"]))
 
 
 def _total(

@@ -7,7 +7,9 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.array import ArrayInput
@@ -19,6 +21,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table, column_key
 from ldr.data.values import level_keys, places
 from ldr.errors import LDRError, listing
+from ldr.fitted.backfitting.system import incidence_of
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
 from ldr.likelihoods import AUTO
@@ -121,11 +124,21 @@ def network(
             raise LDRError(
                 f"init keeps the earlier run's network, and its {name} is {value}, not {given}."
             )
-    if settings.direct_inputs < direct:
-        raise LDRError(f"init keeps the earlier run's heads, which see {direct} direct_inputs.")
-    if settings.grids is not None and settings.grids < len(effects.grids):
-        raise LDRError(f"init keeps the earlier run's grids, of which it has {len(effects.grids)}.")
+    if settings.grids and not (effects.grids or effects.inner):
+        raise LDRError("init looks for no grids, and the earlier run has none. Leave grids out.")
+    check_kept(found, settings, "init")
     return found
+
+
+def check_kept(network: Network, settings: ModuleSettings, keeper: str) -> None:
+    """Refuse limits that the direct inputs or the grids of an earlier run exceed."""
+    if settings.direct_inputs < network.direct:
+        raise LDRError(
+            f"{keeper} keeps the earlier run's heads, which see {network.direct} direct_inputs."
+        )
+    grids = len(network.effects.grids) + len(network.effects.inner)
+    if settings.grids is not None and settings.grids < grids:
+        raise LDRError(f"{keeper} keeps the earlier run's grids, of which it has {grids}.")
 
 
 def absent_rows(earlier: ModelState, dataset: TaskDataset) -> float:
@@ -149,7 +162,26 @@ def laplace_prior(
         return None
     saved, share = _absent(earlier, dataset)
     position, slope, information = LaplacePrior.restored(prior, saved, default)
-    return LaplacePrior(position, share * slope, share * information)
+    shares = torch.full_like(position, share)
+    for name, (_, own) in absent_levels(earlier, dataset, prior).items():
+        prior.split(shares)[name].copy_(own)
+    return LaplacePrior(position, shares * slope, shares * information)
+
+
+def absent_levels(
+    earlier: ModelState, dataset: TaskDataset, prior: ModelPrior
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """By block: each level's earlier rows, and the share of them that cannot be at hand again."""
+    effects, found = prior.network.effects, {}
+    if not effects.levels:
+        return {}
+    saved, share = _absent(earlier, dataset)
+    here = torch.from_numpy(incidence_of(prior.network, dataset.train).sum(0)).float()
+    for name, span in zip(effects.names[len(effects.grids) :], effects.group_spans, strict=True):
+        before, now = saved[f"rows.{name}"], here[None, span, None]
+        before = pad(before, (0, 0, 0, now.shape[1] - before.shape[1]))
+        found[name] = before, (1 - now / before.clamp(min=1)).clamp(min=share)
+    return found
 
 
 def tuned_prior(

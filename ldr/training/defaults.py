@@ -16,7 +16,6 @@ from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
 from ldr.nn.effects import Effects
 from ldr.nn.encoders import ENCODERS, ConvEncoder, Encoder, ModuleEncoder, TanhEncoder
-from ldr.nn.grids import Grids
 from ldr.nn.image_shape import is_image
 from ldr.nn.network import Network
 from ldr.nn.sharing import Sharing, sharing_named
@@ -54,8 +53,7 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
         sharing.require_shared("data.groups")
     selected = () if places == tuple(range(direct)) else places
     bare = Network(encoder, direct, inference, sharing, selected=selected)
-    effects = Effects(_grids(dataset, bare, settings.grids), dataset.schema.level_counts)
-    return replace(bare, effects=effects)
+    return replace(bare, effects=_effects(dataset, bare, settings.grids))
 
 
 def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -> Encoder:
@@ -77,20 +75,20 @@ def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -
     return kind.sized(shape, settings.hidden, settings.features, rows_a_network)
 
 
-def _grids(dataset: TaskDataset, network: Network, most: int | None) -> Grids:
-    """By default only the model for tables has any: not Baxter's, a linear one, or a backbone."""
+def _effects(dataset: TaskDataset, network: Network, most: int | None) -> Effects:
+    """With at most so many grids. By default only the model for tables has any."""
     if most is None:
         usual = network.encoder.pure and network.features and network.direct
         most = _MOST_GRIDS if usual and network.sharing.shares and dataset.screen.possible else 0
     if not most:
-        return Grids()
+        return Effects(levels=dataset.schema.level_counts)
     network.sharing.require_shared("model.grids")
-    if not dataset.screen.possible:
+    if not (dataset.screen.possible and network.inputs):
         raise LDRError(
-            "model.grids cuts the columns of a table or of a matrix. It cannot take effect on "
-            "images, indices, loaders that are read afresh, or data.classes."
+            "model.grids cuts the columns of a table or of a matrix. It cannot take effect with no "
+            "features, or on images, indices, loaders that are read afresh, or data.classes."
         )
-    return dataset.screen.grids(most)
+    return dataset.screen.effects(most)
 
 
 def batch_rows(dataset: TaskDataset) -> int:

@@ -18,7 +18,6 @@ from ldr.fitted.overlap import marks_of
 from ldr.inference.distributed import DistributedContext
 from ldr.nn.effects import LOG_SPREADS, SCALES
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
-from ldr.nn.network import Network
 from ldr.nn.prior import ModelPrior
 from ldr.nn.store import HeadStore
 from ldr.nn.tuned_prior import tuned_fisher
@@ -60,7 +59,7 @@ def finish(
     weights = {name: weight.float() for name, weight in weights.items()}
     if network.effects.levels:
         levels = backfit(network, weights, tasks, _level_prior(data, prior, last), None, context)
-        weights, laplace_prior = levels.weights, laplace_prior | _of_levels(network, levels)
+        weights, laplace_prior = levels.weights, laplace_prior | _of_levels(data, prior, levels)
     # First, or their scratch memory would come on top of the heads'.
     digests, marks = tasks.digests(), marks_of(tasks)
     packed, evidence = solve(
@@ -97,15 +96,13 @@ def _level_prior(data: TaskDataModule, prior: ModelPrior, position: Tensor) -> L
     return LevelPrior(levels, 1 + information, slope + information * centre)
 
 
-def _of_levels(network: Network, levels: Backfit) -> SavedLaplacePrior:
-    """A few batches miss most levels, so their Laplace prior comes from their posterior."""
-    parts = {"value": levels.mean, "slope": levels.mean, "information": levels.precision - 1}
-    terms = list(zip(network.effects.names, network.effects.spans, strict=True))
-    return {f"value.{SCALES}": levels.weights[SCALES].log().mean(0, keepdim=True).cpu()} | {
-        f"{kind}.{name}": part[None, span].float()
-        for kind, part in parts.items()
-        for name, span in terms[len(network.effects.grids) :]
-    }
+def _of_levels(data: TaskDataModule, prior: ModelPrior, levels: Backfit) -> SavedLaplacePrior:
+    """With the absent rows among each level's, and the scales that its effect is in units of."""
+    saved = levels.saved(prior.network.effects)
+    absent = continuation.absent_levels(data.init, data.dataset, prior) if data.init else {}
+    for name, (rows, share) in absent.items():
+        saved[f"rows.{name}"] += rows * share
+    return saved | {f"value.{SCALES}": levels.weights[SCALES].log().mean(0, keepdim=True).cpu()}
 
 
 def _laplace_prior(

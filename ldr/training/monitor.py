@@ -108,5 +108,6 @@ def _prior_scales(network: Network, weights: Weights) -> dict[str, torch.Tensor]
     if network.effects:
         terms = [f"grid{i}" for i in range(len(network.effects.grids))]
         terms += map(group_key, range(len(network.effects.levels)))
+        terms += [f"inner_grid{i}" for i in range(len(network.effects.inner))]
         scales |= dict(zip(terms, weights[SCALES].unbind(1), strict=True))
     return {f"prior/{name}": x.square().mean().sqrt() for name, x in scales.items() if x.numel()}

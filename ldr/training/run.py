@@ -61,7 +61,7 @@ class NoRun:
             run.start_at(earlier.position, data.init.laplace_prior())
         elif network.effects and data.dataset.screen.possible:
             # On a large table the sampler moves scales too slowly to begin far from them.
-            scales = data.dataset.screen.scales(network.effects.grids)
+            scales = data.dataset.screen.scales(network.effects)
             run.start_at(run.prior.with_scales(run.position.detach(), scales), {})
         return run
 
@@ -204,6 +204,7 @@ class Run:
         """The run of a checkpoint, if that has the sizes of this one."""
         self._check(checkpoint["ldr"]["structure"])
         network = self.given_network.laid_out_as(checkpoint["ldr"]["structure"]["architecture"])
+        continuation.check_kept(network, settings, "A checkpoint")
         return self.from_checkpoint(checkpoint, network, settings)
 
     def solve_heads(

@@ -25,7 +25,7 @@ def cut(dataset):
     schema = dataset.schema
     return [
         sorted(schema.features[schema.owners[axis.inputs[0]]].name for axis in grid)
-        for grid in dataset.screen.grids(12).grids
+        for grid in dataset.screen.effects(12).grids.grids
     ]
 
 
@@ -50,13 +50,19 @@ def test_it_finds_the_columns_of_a_sharp_effect(columns, rng):
 
 def test_it_finds_a_threshold_in_the_columns_own_units(rng):
     dataset = prepared(rows_with(lambda x: 3.0 * (x["x1"] > 0.37), rng))
-    ((axis,), *_), x1 = dataset.screen.grids(12).grids, dataset.schema.features[1]
+    ((axis,), *_), x1 = dataset.screen.effects(12).grids.grids, dataset.schema.features[1]
     assert x1.centre + x1.scale * np.array(axis.thresholds) == pytest.approx([0.37], abs=0.02)
 
 
 def test_slopes_that_differ_by_task_get_no_grid():
     for seed in range(8):
         assert cut(prepared(table(10, 400, numeric=True, seed=seed), likelihood="gaussian")) == []
+
+
+def test_uneven_or_heavy_weights_find_no_grid(rng):
+    frame = rows_with(lambda x: 0, rng, rows=1500).eval("label = label > 0")
+    for weight in (rng.lognormal(-0.5, 1, len(frame)), 9):
+        assert cut(prepared(frame.assign(w=weight), weight="w")) == []
 
 
 def test_smooth_curves_and_wild_labels_get_no_grid(rng):
@@ -100,6 +106,8 @@ def test_the_default_gains_by_a_grid_which_is_saved_and_kept_by_init(dated, hype
     assert later.network.effects == model.network.effects
     with pytest.raises(ldr.LDRError, match="keeps the earlier run's grids"):
         fit(dated, 1, {"init": "run"}, grids=0)
+    with pytest.raises(ldr.LDRError, match="init looks for no grids"):
+        fit(dated, 1, {"init": plain}, grids=1)
 
 
 def test_only_the_model_for_tables_has_grids_by_default(dated):

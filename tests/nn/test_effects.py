@@ -23,7 +23,7 @@ def test_a_rows_cell_is_its_bins_in_mixed_radix():
     assert grids.sizes == (12, 2)
     np.testing.assert_array_equal(grids.cells(inputs), expected)
     np.testing.assert_array_equal(grids.cells(inputs.double()), expected)
-    effects = Effects(grids, (3,))
+    effects = Effects(grids, (3,), grids, (0, 0))
     assert Effects.from_json(effects.to_json()) == effects
 
 

@@ -67,6 +67,18 @@ def test_every_call_that_worked_still_binds(name):
     assert all(now[new].default is not inspect.Parameter.empty for new in set(now) - set(then))
 
 
+# A recipe is the best known settings for its data. A run of the old one resumes from its config.
+RETUNED = {
+    "train experiment=fsmol": {
+        "data.batch_rows": 2048,
+        "data.task_rows": 1024,
+        "model.hidden": 1024,
+        "hyperposterior.learning_rate": 0.025,
+        "trainer.max_steps": 2500,
+    }
+}
+
+
 def settings(line):
     command, *words = line.split()
     (job,) = jobs(command, words, False, None, None)
@@ -79,7 +91,8 @@ def test_every_key_keeps_its_default(line):
     now = settings(line)
     if line == "train":
         now["posterior.solver_steps"] = now["posterior.solver_steps"] or 3
-    assert {key: now.get(key, "missing") for key in KEYS[line]} == KEYS[line]
+    expected = KEYS[line] | RETUNED.get(line, {})
+    assert {key: now.get(key, "missing") for key in expected} == expected
 
 
 @pytest.mark.filterwarnings("error:.*not resumable")

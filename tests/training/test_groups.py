@@ -84,12 +84,31 @@ def test_a_wide_tables_tasks_share_each_levels_effect():
     assert answers["known_level_item"].all()
 
 
+def test_a_column_whose_effect_differs_by_level_gets_a_grid_within_each(model):
+    frame, _ = grouped(tasks=150)
+    rng = np.random.default_rng(1)
+    frame["size"], by_size = rng.integers(4, size=len(frame)), rng.normal(size=(25, 4))
+    frame["label"] += by_size[frame["item"], frame["size"]]
+    later = frame[frame["item"] == 24]
+    train, test = frame.drop(later.index).iloc[::2], frame.drop(later.index).iloc[1::2]
+    found, plain = (fit(train, 100, GROUPS, grids=most).fitted for most in (None, 0))
+    assert (found.network.effects.within, model.network.effects.within) == ((0,), ())
+
+    def error(model, rows):
+        return (model.predict(rows)["prediction"] - rows["label"]).pow(2).mean()
+
+    assert error(found, test) < 0.6 * error(plain, test)
+    found.adapt(later.iloc[::2]).save("run")
+    assert error(ldr.load("run"), later.iloc[1::2]) < 0.6 * error(found, later.iloc[1::2])
+    assert error(fit(later.iloc[::2], 20, {"init": found}).fitted, test) < 1.5 + error(found, test)
+
+
 def test_a_new_task_starts_from_its_known_group(model):
     rows = pd.DataFrame({"task": "new", "item": 0, "school": range(8), "x": 0.0})
     assert np.corrcoef(model.predict(rows)["prediction"], TRUTH["school"])[0, 1] > 0.9
 
 
-def test_a_level_is_found_however_it_is_stored_and_an_empty_cell_is_a_new_level(model):
+def test_a_level_is_found_however_it_is_stored_and_an_empty_cell_is_one_too(model):
     rows = FRAME.head(20)
     expected = model.predict(rows)
     for kind in (float, str, "category"):
@@ -97,6 +116,8 @@ def test_a_level_is_found_however_it_is_stored_and_an_empty_cell_is_a_new_level(
     empty, new = (model.predict(rows.assign(item=x)) for x in (np.nan, "new"))
     pd.testing.assert_frame_equal(empty, new)
     assert not new["known_level_item"].any() and (new["std"] > expected["std"]).all()
+    gaps = FRAME.assign(item=FRAME["item"].where(FRAME["item"] > 5))
+    assert fit(gaps, 2, GROUPS).fitted.predict(gaps)["known_level_item"].all()
 
 
 def test_adapting_learns_new_levels_and_leaves_all_else_as_it_was(model):
@@ -124,6 +145,23 @@ def test_init_keeps_the_levels_of_absent_rows_and_adds_new_ones(model, hyperpost
     np.testing.assert_allclose(after, pd.concat([before, twins]).sort_index(), atol=0.5)
     with pytest.raises(ldr.LDRError, match=r"data\.groups differs"):
         ldr.TaskDataModule(new, init=model, groups=["item"])
+
+
+def test_init_keeps_absent_levels_of_the_same_tasks_and_those_that_adapt_added(model):
+    gift = FRAME.head(24).assign(task=99, item=["gift"] * 12 + [*FRAME["item"][12:24]])
+    adapted = model.adapt(gift.assign(label=gift["label"] + 3 * (gift["item"] == "gift")))
+    later = fit(FRAME.eval("item = item + 100"), 60, {"init": adapted}).fitted
+    again = fit(FRAME.eval("item = item + 200"), 60, {"init": later}).fitted
+    before, after = (x.group_effects.loc["item", "effect"] for x in (adapted, again))
+    assert before["gift"] > 1.5
+    np.testing.assert_allclose(after[before.index], before, atol=0.15, rtol=0.25)
+
+
+def test_nearly_noiseless_labels_get_narrow_intervals():
+    frame, truth = grouped(rows=50, items=100, noise=0.05)
+    frame["label"] -= truth["school"][frame["school"]]
+    model = fit(frame, 1500, {"groups": ["item"], "likelihood": "gaussian"}).fitted
+    assert model.predict(frame)["std"].mean() == pytest.approx(0.055, rel=0.2)
 
 
 @pytest.mark.parametrize("hyperposterior", ["sampled", "point"])
@@ -170,7 +208,7 @@ def test_the_commands_report_the_groups_and_count_new_levels(capsys):
     assert "'item', with 25 levels" in capsys.readouterr().out
     for command in ("predict", "predict", "evaluate"):  # its own output may be replaced
         assert main([command, "run=run", words[0], f"out={command}"]) == 0
-        assert "'item' is new or empty in 3 rows" in capsys.readouterr().out
+        assert "'item' is new in 3 rows" in capsys.readouterr().out
     assert "Only the model sees" in Path("evaluate/report.html").read_text()
 
 

@@ -36,6 +36,6 @@ def _varying_evidence(pilot: Pilot) -> Array:
             inputs = pilot.inputs[:, start : start + _BLOCK].astype(float)
             inputs -= (curvatures @ inputs / curvatures.sum(1)[:, None])[pilot.tasks]
             by_task = slopes @ inputs, curvatures @ np.square(inputs)
-            each = [log_bayes_factor(*by_task, x).sum(0) for x in pilot.variances[2:-1]]
+            each = [log_bayes_factor(*by_task, x).sum(0) for x in pilot.variances[2:7]]
             found[start : start + _BLOCK] += np.max(each, axis=0)
     return found

@@ -9,6 +9,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
@@ -19,13 +20,13 @@ from ldr.ragged.tasks import Indices, Tasks
 
 Array = NDArray[np.float64]
 
-_SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5])
+_SCALES = np.array([0.02, 0.04, 0.08, 0.16, 0.3, 0.6, 1.2, 2.5, 6.0, 15.0, 50.0])
 """The prior standard deviations that are tried, in units of a typical row's noise."""
 
-_ROWS, _NUMBERS, _FEWEST_ROWS, _TASK_ROWS = 1 << 16, 1 << 24, 1024, 4096
+_ROWS, _NUMBERS, _FEWEST_ROWS, _TASK_ROWS = 1 << 16, 1 << 26, 1024, 4096
 _SMOOTH_INPUTS, _CURVED_INPUTS, _KNOTS = 48, 12, (-1.5, -0.5, 0.5, 1.5)
 _SWEEPS, _LONGEST_STEP = 4, 3.0
-_FINE_SCALES = 40
+_FINE_SCALES = 50
 _FREEDOM = 4.0  # of the Student's t that weighs down far labels
 _LEAST_DISPERSION, _TINY = 1e-6, 1e-12
 
@@ -61,7 +62,9 @@ class Pilot:
         self.tasks = np.unique(owners, return_inverse=True)[1]
         labels = tasks.labels.numpy()[examples].astype(float)
         extras = {name: extra[examples] for name, extra in tasks.extras.items()}
-        self._weight = np.asarray(extras.get("weight", np.ones(len(labels))))
+        # Weights may be only relative, so they count for no more than their effective sample size.
+        weight = np.asarray(extras.get("weight", np.ones(len(labels))))
+        self._weight = weight * min(weight.sum() / (weight @ weight), 1.0)
         self._likelihood = likelihood
         self._targets = _targets(likelihood, labels, self._weight, extras)
         base = likelihood.base_logit(labels, extras) + likelihood.base_logits
@@ -90,6 +93,25 @@ class Pilot:
         finer = np.geomspace(self.variances[0], self.variances[-1], _FINE_SCALES)
         return [self._step(factor, finer).variance ** 0.5 for factor in self._factors[1:]]
 
+    def within(self, grouping: int, cells: Indices) -> Indices:
+        """The number of each row's pair of a level of this grouping and a cell."""
+        levels = self._factors[1 + grouping].cells
+        return pd.factorize(levels * (cells.max() + 1) + cells)[0]
+
+    def rough_gain(self, cells: Indices) -> float:
+        """As `gain`, far sooner, with all else held fixed."""
+        return float(self.evidence(self.sums(cells), (-1,)))
+
+    def sums(self, cells: Indices, count: int = 0) -> Array:
+        """[2, outputs, cells]: of the slopes and of the curvatures."""
+        rows = self.slope, self.curvature
+        return np.array([[np.bincount(cells, own, count) for own in x] for x in rows])
+
+    def evidence(self, sums: Array, axes: tuple[int, ...]) -> Array:
+        """Of such cells under the best of a few scales, over the outputs and these last axes."""
+        variances = self.variances[2:7:2].reshape(-1, *[1] * (sums.ndim - 1))
+        return log_bayes_factor(sums[0], sums[1], variances).sum((1, *axes)).max(0)
+
     def gain(self, cells: Indices) -> float:
         """The log Bayes factor for one more factor, with the smooth part fitted anew."""
         step = self._step(self._new_factor(cells), self.variances)
@@ -110,15 +132,15 @@ class Pilot:
                     columns += [np.tanh(inputs).prod(1), (inputs / 2).prod(1)]
         wider = np.column_stack([self._basis, *columns])
         smooth = np.pad(self._smooth, ((0, 0), (0, len(columns))))
-        gain = self._evidence(wider, smooth) - self._evidence(self._basis, self._smooth)
+        gain = self._fit(wider, smooth) - self._fit(self._basis, self._smooth)
         if gain < least:
             return False
         self._basis, self._smooth, self._grams = wider, smooth, None
         self._sweep(self._factors)
         return True
 
-    def _evidence(self, basis: Array, smooth: Array) -> float:
-        """Of a smooth part, up to a constant."""
+    def _fit(self, basis: Array, smooth: Array) -> float:
+        """The log evidence of a smooth part, up to a constant."""
         return _newton(self._grams_of(basis), self.slope @ basis - smooth)[1]
 
     def _grams_of(self, basis: Array) -> Array:
@@ -132,11 +154,11 @@ class Pilot:
 
         Slopes that differ by task make a column's tails noisy, which would pass for an effect.
         """
-        rows = self.slope, self.curvature, self.slope**2 / self._weight
+        rows = self.slope, self.curvature, self.slope**2
         slope, curvature, squares = (
             np.array([np.bincount(cells, own) for own in x]) + _TINY for x in rows
         )
-        scatter = squares - slope**2 / (np.bincount(cells, self._weight) + _TINY)
+        scatter = squares - slope**2 / (np.bincount(cells) + _TINY)
         return max(float(np.average(scatter / curvature, weights=slope**2 / curvature)), 1.0)
 
     def _new_factor(self, cells: Indices) -> _Factor:

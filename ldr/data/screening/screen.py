@@ -10,9 +10,10 @@ from ldr.data.encoding.text import Text
 from ldr.data.schema import Schema
 from ldr.data.screening import direct
 from ldr.data.screening.columns import cuttable
+from ldr.data.screening.inner import find_inner_grids
 from ldr.data.screening.pilot import Pilot
-from ldr.data.screening.search import find_grids
-from ldr.nn.grids import Grids
+from ldr.data.screening.search import candidates, find_grids
+from ldr.nn.effects import Effects
 from ldr.ragged.streamed import StreamedTasks
 from ldr.ragged.tasks import Tasks
 
@@ -22,7 +23,7 @@ class Screen:
 
     def __init__(self, schema: Schema, train: Tasks) -> None:
         self._schema, self._train = schema, train
-        self._grids: dict[int, Grids] = {}
+        self._effects: dict[int, Effects] = {}
         self._direct: dict[int, list[int]] = {}
 
     @property
@@ -36,20 +37,28 @@ class Screen:
         )
         return plain and not schema.layout.exclusive
 
-    def grids(self, most: int) -> Grids:
-        """Those that the rows give evidence for, up to so many."""
-        if most not in self._grids:
-            columns = cuttable(self._schema)
-            self._grids[most] = find_grids(self._pilot(), columns, most) if columns else Grids()
-        return self._grids[most]
+    def effects(self, most: int) -> Effects:
+        """The groupings, and up to so many of the grids that the rows give evidence for."""
+        if most not in self._effects:
+            pilot, levels = self._pilot(), self._schema.level_counts
+            columns = candidates(pilot, cuttable(self._schema))
+            grids = find_grids(pilot, columns, most)
+            # More cells than rows would cost much, and nearly all of them would be empty.
+            room = [len(self._train.order) // count for count in levels]
+            inner = find_inner_grids(pilot, columns, room, most - len(grids))
+            self._effects[most] = Effects(grids, levels, *inner)
+        return self._effects[most]
 
-    def scales(self, grids: Grids) -> list[float]:
-        """Rough estimates, of these grids' effects and then of the groupings'."""
-        pilot, groups = self._pilot(), len(self._schema.groups)
-        for cells in grids.cells(torch.from_numpy(pilot.inputs)).T if grids else ():
+    def scales(self, effects: Effects) -> list[float]:
+        """A rough estimate for each term."""
+        pilot, groups = self._pilot(), len(effects.levels)
+        inputs = torch.from_numpy(pilot.inputs)
+        for cells in effects.grids.cells(inputs).T:
             pilot.add(cells.numpy())
-        found = pilot.scales()
-        return found[groups:] + found[:groups]
+        for number, cells in zip(effects.within, effects.inner.cells(inputs).T, strict=True):
+            pilot.add(pilot.within(number, cells.numpy()))
+        found, last = pilot.scales(), groups + len(effects.grids)
+        return found[groups:last] + found[:groups] + found[last:]
 
     def direct_inputs(self, most: int, takes_indices: bool) -> tuple[int, ...]:
         """The places of at most so many. The heads see a feature's inputs together or not at all.

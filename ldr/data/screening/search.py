@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ldr.data.screening.columns import Column, binned
-from ldr.data.screening.pilot import Array, Pilot, log_bayes_factor
+from ldr.data.screening.pilot import Array, Pilot
 from ldr.nn.grids import Grid, Grids
 from ldr.ragged.tasks import Indices
 
-_BINNED_COLUMNS, _COLUMNS, _PAIRS = 256, 40, 48
-_RULE_SPLITS, _RESOLUTIONS = 4, (8, 32)
+COLUMNS, RESOLUTIONS = 40, (8, 32)
+"""How many of the candidates are searched, and in how many bins."""
+
+_BINNED_COLUMNS, _PAIRS, _RULE_SPLITS = 256, 48, 4
 _ROUNDS_A_GRID = 2
 _LEAST_GAIN, _LEAST_GAIN_A_ROW = 5.0, 3e-4
 
@@ -42,21 +44,35 @@ class _Proposal(NamedTuple):
         return tuple(column.axis for column in self.axes)
 
 
-def find_grids(pilot: Pilot, cuttable: list[tuple[int, ...]], most: int) -> Grids:
-    """At most so many, the best first. They are added to the pilot."""
+def candidates(pilot: Pilot, cuttable: list[tuple[int, ...]]) -> list[Column]:
+    """The columns that show the most alone, the best first."""
+
+    def strength(column: Column) -> float:
+        linear = pilot.linear_evidence[list(column.axis.inputs)].max()
+        found = max(pilot.rough_gain(column.coarse(RESOLUTIONS[-1]).bins), linear, 0)
+        return found + math.log(column.axis.bins)  # more bins leave more to interactions
+
     if len(cuttable) > _BINNED_COLUMNS:
         cuttable = sorted(cuttable, key=lambda own: -pilot.linear_evidence[list(own)].max())
     columns = [binned(pilot.inputs, places) for places in cuttable[:_BINNED_COLUMNS]]
-    columns = [column for column in columns if column.axis.thresholds]
+    return sorted((x for x in columns if x.axis.thresholds), key=strength, reverse=True)
+
+
+def least_gain(pilot: Pilot) -> float:
+    """What a grid must gain to be worth its time."""
+    return max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * len(pilot.inputs))
+
+
+def find_grids(pilot: Pilot, columns: list[Column], most: int) -> Grids:
+    """At most so many, the best first. They are added to the pilot."""
     if not columns:
         return Grids()
     search, found = _Search(pilot, columns), list[Grid]()
-    least = max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * len(pilot.inputs))
     for _ in range(_ROUNDS_A_GRID * most):
         proposals = {x.grid: x for x in search.proposals() if x.grid not in found}.values()
         gains = [(pilot.gain(x.cells) - x.cost, x) for x in proposals]
         gain, best = max(gains, key=lambda pair: pair[0], default=(0.0, None))
-        if not (best and gain > least):
+        if not (best and gain > least_gain(pilot)):
             break
         # What a smooth interaction explains better is left to the LDR.
         ordered = [column.axis.inputs[0] for column in best.axes if column.ordered]
@@ -74,20 +90,14 @@ class _Search:
 
     def __init__(self, pilot: Pilot, columns: list[Column]) -> None:
         self._pilot, self._naming = pilot, math.log(len(columns))
-
-        def strength(column: Column) -> float:
-            linear = pilot.linear_evidence[list(column.axis.inputs)].max()
-            found = max(self._score(column.coarse(_RESOLUTIONS[-1]).bins), linear, 0)
-            return found + math.log(column.axis.bins)  # more bins leave more to interactions
-
-        self._columns = sorted(columns, key=strength, reverse=True)[:_COLUMNS]
-        self._coarse = {most: [x.coarse(most) for x in self._columns] for most in _RESOLUTIONS}
-        coarsest = self._coarse[_RESOLUTIONS[0]]
-        alone = [max(self._score(column.bins), 0) for column in coarsest]
+        self._columns = columns[:COLUMNS]
+        self._coarse = {most: [x.coarse(most) for x in self._columns] for most in RESOLUTIONS}
+        coarsest = self._coarse[RESOLUTIONS[0]]
+        alone = [max(self._pilot.rough_gain(column.bins), 0) for column in coarsest]
 
         def interaction(pair: tuple[int, int]) -> float:
             cells = _Proposal(tuple(coarsest[i] for i in pair), 0.0).cells
-            return self._score(cells) - sum(alone[i] for i in pair)
+            return self._pilot.rough_gain(cells) - sum(alone[i] for i in pair)
 
         pairs = combinations(range(len(coarsest)), 2)
         self._pairs = sorted(pairs, key=interaction, reverse=True)[:_PAIRS]
@@ -96,38 +106,27 @@ class _Search:
         """The best column and the best pair at each resolution, and rules of a few thresholds."""
         pairs = self._pairs
         for columns in self._coarse.values():
-            yield _Proposal((max(columns, key=lambda x: self._score(x.bins)),), self._naming)
+            yield _Proposal(
+                (max(columns, key=lambda x: self._pilot.rough_gain(x.bins)),), self._naming
+            )
             if pairs:
                 grids = (_Proposal((columns[i], columns[j]), 2 * self._naming) for i, j in pairs)
-                yield max(grids, key=lambda x: self._score(x.cells))
+                yield max(grids, key=lambda x: self._pilot.rough_gain(x.cells))
         yield from self._rules([])
         if corner := max(map(self._corner, pairs), default=None):
             yield from self._rules([corner[1]])
-
-    def _sums(self, cells: Indices, count: int = 0) -> Array:
-        """[2, outputs, cells]: of the slopes and of the curvatures."""
-        rows = self._pilot.slope, self._pilot.curvature
-        return np.array([[np.bincount(cells, own, count) for own in x] for x in rows])
-
-    def _evidence(self, sums: Array, axes: tuple[int, ...]) -> Array:
-        """Under the best of a few scales, summed over the outputs and these axes from the end."""
-        variances = self._pilot.variances[2:-1:2].reshape(-1, *[1] * (sums.ndim - 1))
-        return log_bayes_factor(sums[0], sums[1], variances).sum((1, *axes)).max(0)
-
-    def _score(self, cells: Indices) -> float:
-        return float(self._evidence(self._sums(cells), (-1,)))
 
     def _corner(self, pair: tuple[int, int]) -> tuple[float, _Split]:
         """The score of two columns' best quadrants, and the first column's split among those.
 
         An interaction need not show in either column alone.
         """
-        first, second = (self._coarse[_RESOLUTIONS[0]][i] for i in pair)
+        first, second = (self._coarse[RESOLUTIONS[0]][i] for i in pair)
         shape = first.axis.bins, second.axis.bins
-        sums = self._sums(first.bins * shape[1] + second.bins, math.prod(shape))
+        sums = self._pilot.sums(first.bins * shape[1] + second.bins, math.prod(shape))
         halves = _halves(sums.reshape(2, -1, *shape), second.ordered)  # [.., first, side, split]
         quadrants = _halves(np.moveaxis(halves, 2, -1), first.ordered)
-        scores = self._evidence(quadrants, (-4, -2)).max(0)
+        scores = self._pilot.evidence(quadrants, (-4, -2)).max(0)
         fine, best = self._columns[pair[0]], int(scores.argmax())
         part = 1 if first.ordered else 0
         return float(scores[best]), (pair[0], fine.axis[part].index(first.axis[part][best]))
@@ -146,7 +145,7 @@ class _Search:
 
         while len(splits) < _RULE_SPLITS:
             score, split = best(splits, everywhere)
-            if score < self._score(self._cells(splits)):
+            if score < self._pilot.rough_gain(self._cells(splits)):
                 return
             splits = [*splits, split]
             if len(splits) > 1:  # the first may lie elsewhere, now that the others are known
@@ -156,9 +155,9 @@ class _Search:
     def _split_scores(self, cells: Indices, number: int) -> Array:
         """Of these cells, each halved at each of a column's thresholds."""
         column, count = self._columns[number], int(cells.max()) + 1
-        sums = self._sums(cells * column.axis.bins + column.bins, count * column.axis.bins)
+        sums = self._pilot.sums(cells * column.axis.bins + column.bins, count * column.axis.bins)
         halves = _halves(sums.reshape(2, -1, count, column.axis.bins), column.ordered)
-        return self._evidence(halves, (-3, -2))
+        return self._pilot.evidence(halves, (-3, -2))
 
     def _cost(self, number: int) -> float:
         """Of a split of this column."""

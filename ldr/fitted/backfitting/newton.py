@@ -15,6 +15,7 @@ from ldr.fitted.final_pass import EarlierHeads
 from ldr.inference.distributed import SINGLE_PROCESS, DistributedContext
 from ldr.likelihoods.base import Weights
 from ldr.nn.effects import SCALES, STD, VALUES, VARIANCES, Effects
+from ldr.nn.laplace_prior import SavedLaplacePrior
 from ldr.nn.network import Network
 from ldr.ragged.tasks import Tasks
 
@@ -42,6 +43,17 @@ class Backfit(NamedTuple):
     weights: Weights
     mean: Float[Tensor, "slots outputs"]
     precision: Float[Tensor, "slots outputs"]
+    rows: Float[Tensor, "slots 1"]
+
+    def saved(self, effects: Effects) -> SavedLaplacePrior:
+        """The levels' part of a Laplace prior. A few batches would miss most of them."""
+        parts = {"value": self.mean, "slope": self.mean, "information": self.precision - 1}
+        terms = list(zip(effects.names, effects.spans, strict=True))[len(effects.grids) :]
+        return {
+            f"{kind}.{name}": part[None, span].float()
+            for kind, part in (parts | {"rows": self.rows}).items()
+            for name, span in terms
+        }
 
 
 def backfit(
@@ -89,7 +101,7 @@ def backfit(
         found[name] = weights.get(name, torch.zeros_like(new)).to(weights[VALUES], copy=True)
         found[name][:, prior.free] = new[:, prior.free].to(found[name])
     found[SCALES] = scales[:, [span.start for span in effects.spans], 0].to(weights[SCALES])
-    return Backfit(weights | found, whitened.mean(0), precision)
+    return Backfit(weights | found, whitened.mean(0), precision, _stacked([ones.sum(0)]))
 
 
 def _rescaling(

@@ -1,24 +1,30 @@
 """The sparse linear system in all the groupings' effects."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from ldr.likelihoods.extras import group_key
 from ldr.nn.network import Network
+from ldr.nn.predictor import slices
 from ldr.ragged.tasks import Tasks
 
-_TINY = 1e-12
+_BATCH_NUMBERS, _TINY = 1 << 22, 1e-12
 
 
 def incidence_of(network: Network, tasks: Tasks) -> sparse.csr_array:
     """[examples, slots]: a one for each of an example's levels."""
     examples, slots = [], []
-    for number, span in enumerate(network.effects.group_spans):
-        levels = tasks.extras[group_key(number)].cpu().numpy()
-        examples.append(np.flatnonzero(levels >= 0))
-        slots.append(span.start + levels[levels >= 0])
-    places = np.concatenate(examples), np.concatenate(slots)
+    # Each example stands as a task of one row, so that a batch of them has no padding.
+    singly = replace(tasks, offsets=np.arange(len(tasks.order) + 1))
+    for some in slices(len(singly), tasks.batch_rows(_BATCH_NUMBERS // max(network.inputs, 1))):
+        batch, own = singly.batch(np.arange(some.start, some.stop))
+        for slot in (x.flatten() for x in network.effects.level_slots(batch)):
+            examples.append(own[slot >= 0])
+            slots.append(slot[slot >= 0])
+    places = torch.cat(examples).numpy(), torch.cat(slots).numpy()
     shape = len(tasks.labels), sum(network.effects.sizes)
     return sparse.csr_array((np.ones(len(places[0])), places), shape)
 

@@ -9,6 +9,7 @@ from ldr.likelihoods.extras import group_key
 from ldr.ragged.batch import Batch
 
 if TYPE_CHECKING:
+    from ldr.nn.grids import Grids
     from ldr.nn.prior import ModelPrior
 
 
@@ -23,15 +24,10 @@ class EffectsMap:
         logs = self._scale_spread * position[:, self._scale_span]
         self._scales = np.exp(prior.centre.numpy()[self._scale_span] + logs)
 
-        index, grids = batch.index.numpy().ravel(), len(effects.grids)
-        places = np.empty((terms, len(index)), np.int32)
-        if grids:
-            inputs = batch.inputs.detach().numpy()
-            cells, column = np.zeros((grids, len(inputs)), np.int32), np.empty_like(inputs[:, 0])
-            _add_cells(inputs, *effects.grids.splits, column, cells)
-            cells.take(index, axis=1, out=places[:grids], mode="clip")
-        for number in range(terms - grids):
-            places[grids + number] = batch.extras[group_key(number)].numpy().ravel()
+        levels = [batch.extras[group_key(i)].numpy().ravel() for i in range(len(effects.levels))]
+        inner = zip(effects.within, effects.inner.sizes, _cells(effects.inner, batch), strict=True)
+        within = [levels[number] * size + cells for number, size, cells in inner]
+        places = np.array([*_cells(effects.grids, batch), *levels, *within], np.int32)
         self._given = np.array([prior.starts[name] for name in effects.names]), places
         self.shift = np.zeros((len(position), *batch.index.shape), position.dtype)
         """[c, tasks, m]"""
@@ -43,6 +39,16 @@ class EffectsMap:
         slopes = by_shift.reshape(len(gradient), -1)
         _backward(self._position, self._scales, *self._given, slopes, gradient, by_log_scale)
         gradient[:, self._scale_span] += by_log_scale * self._scale_spread
+
+
+def _cells(grids: "Grids", batch: Batch) -> list[np.ndarray]:
+    """For each grid, the cell of each of the batch's slots."""
+    if not grids:
+        return []
+    inputs = batch.inputs.detach().numpy()
+    cells, column = np.zeros((len(grids), len(inputs)), np.int32), np.empty_like(inputs[:, 0])
+    _add_cells(inputs, *grids.splits, column, cells)
+    return list(cells.take(batch.index.numpy().ravel(), axis=1))
 
 
 @kernel
