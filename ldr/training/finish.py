@@ -16,6 +16,7 @@ from ldr.fitted.model import FittedModel
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.overlap import marks_of
 from ldr.inference.distributed import DistributedContext
+from ldr.likelihoods.base import Weights
 from ldr.nn.effects import LOG_SPREADS, SCALES
 from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fisher
 from ldr.nn.prior import ModelPrior
@@ -58,7 +59,8 @@ def finish(
     # Heads are solved under exactly the float32 weights that are saved.
     weights = {name: weight.float() for name, weight in weights.items()}
     if network.effects.levels:
-        levels = backfit(network, weights, tasks, _level_prior(data, prior, last), None, context)
+        level_prior = _level_prior(data, prior, last, weights)
+        levels = backfit(network, weights, tasks, level_prior, None, context)
         weights, laplace_prior = levels.weights, laplace_prior | _of_levels(data, prior, levels)
     # First, or their scratch memory would come on top of the heads'.
     digests, marks = tasks.digests(), marks_of(tasks)
@@ -84,7 +86,9 @@ def finish(
     )
 
 
-def _level_prior(data: TaskDataModule, prior: ModelPrior, position: Tensor) -> LevelPrior:
+def _level_prior(
+    data: TaskDataModule, prior: ModelPrior, position: Tensor, weights: Weights
+) -> LevelPrior:
     """With what an earlier run's absent rows said of each level."""
     effects = prior.network.effects
     levels = torch.arange(sum(effects.sizes)) >= effects.group_spans[0].start
@@ -93,7 +97,10 @@ def _level_prior(data: TaskDataModule, prior: ModelPrior, position: Tensor) -> L
     centre, slope, information = (
         torch.cat([prior.split(x)[name][0] for name in effects.names]).cpu() for x in earlier
     )
-    return LevelPrior(levels, 1 + information, slope + information * centre)
+    # The rows spoke of the effects themselves, so that must hold under today's scales.
+    now, then = (effects.slot_scales(x) for x in (weights, prior.weights(earlier.position)))
+    ratio = (now.square().mean(0).sqrt() / then[0]).cpu()
+    return LevelPrior(levels, 1 + information * ratio**2, (slope + information * centre) * ratio)
 
 
 def _of_levels(data: TaskDataModule, prior: ModelPrior, levels: Backfit) -> SavedLaplacePrior:

@@ -54,6 +54,7 @@ def test_every_likelihood_learns_the_levels_and_is_less_sure_of_a_new_one(name, 
     found = model.group_effects.loc["item", "effect"]
     if name == "categorical":
         found = found.unstack()[outcomes.CLASSES]
+    found -= found.mean()
     true = truth[0][found.index.astype(int)]
     assert np.corrcoef(found.to_numpy().ravel(), true.ravel())[0, 1] > 0.9
 
@@ -141,8 +142,8 @@ def test_init_keeps_the_levels_of_absent_rows_and_adds_new_ones(model, hyperpost
     new = FRAME[FRAME["school"] < 2].eval("task = task + 100").eval("school = school + 100")
     later = fit(new, 100, {"init": model}, hyperposterior=hyperposterior).fitted
     before, after = (x.group_effects.loc["school", "effect"] for x in (model, later))
-    twins = before[["0", "1"]].set_axis(["100", "101"])
-    np.testing.assert_allclose(after, pd.concat([before, twins]).sort_index(), atol=0.5)
+    np.testing.assert_allclose(after[before.index], before, atol=0.2)
+    assert after["101"] - after["100"] == pytest.approx(before["1"] - before["0"], abs=0.3)
     with pytest.raises(ldr.LDRError, match=r"data\.groups differs"):
         ldr.TaskDataModule(new, init=model, groups=["item"])
 

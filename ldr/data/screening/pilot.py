@@ -58,7 +58,8 @@ class Pilot:
 
     def __init__(self, tasks: Tasks, likelihood: Likelihood) -> None:
         examples, owners = _sample(tasks, likelihood.outputs)
-        self.inputs: NDArray[np.float32] = tasks.inputs.numpy()[tasks.rows_of(examples)]
+        self._rows = tasks.rows_of(examples)
+        self.inputs: NDArray[np.float32] = tasks.inputs.numpy()[self._rows]
         self.tasks = np.unique(owners, return_inverse=True)[1]
         labels = tasks.labels.numpy()[examples].astype(float)
         extras = {name: extra[examples] for name, extra in tasks.extras.items()}
@@ -150,16 +151,20 @@ class Pilot:
         return grams + np.eye(basis.shape[1]) * (1 + _TINY * grams)
 
     def _overdispersion(self, cells: Indices) -> float:
-        """How much noisier than usual the cells that stand out are, if they are.
+        """How much noisier than the fit expects the cells that stand out are, by rows or by tasks.
 
-        Slopes that differ by task make a column's tails noisy, which would pass for an effect.
+        Slopes that differ by task make a column's tails noisy, and a task's rows in a cell alike.
+        So are the labels of one row of a wide table. Any of these would pass for an effect.
         """
-        rows = self.slope, self.curvature, self.slope**2
-        slope, curvature, squares = (
-            np.array([np.bincount(cells, own) for own in x]) + _TINY for x in rows
-        )
-        scatter = squares - slope**2 / (np.bincount(cells) + _TINY)
-        return max(float(np.average(scatter / curvature, weights=slope**2 / curvature)), 1.0)
+        slope, curvature = self.sums(cells) + _TINY
+        found, count = [1.0], slope.shape[1]
+        for units in (self._rows, self.tasks):
+            clusters, pairs = pd.factorize(units * count + cells)
+            owners, (slopes, curvatures) = pairs % count, self.sums(clusters)
+            errors = slopes - curvatures * (slope / curvature)[:, owners]
+            scatter = np.array([np.bincount(owners, own**2, count) for own in errors])
+            found.append(float(np.average(scatter / curvature, weights=slope**2 / curvature)))
+        return max(found)
 
     def _new_factor(self, cells: Indices) -> _Factor:
         return _Factor(cells, np.zeros((len(self._logits), cells.max() + 1)))

@@ -45,7 +45,9 @@ class Screen:
             grids = find_grids(pilot, columns, most)
             # More cells than rows would cost much, and nearly all of them would be empty.
             room = [len(self._train.order) // count for count in levels]
-            inner = find_inner_grids(pilot, columns, room, most - len(grids))
+            # Where a row has several labels, they would vouch for a cell that has only that row.
+            left = 0 if self._schema.layout.shares_rows else most - len(grids)
+            inner = find_inner_grids(pilot, columns, room, left)
             self._effects[most] = Effects(grids, levels, *inner)
         return self._effects[most]
 
