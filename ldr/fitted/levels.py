@@ -40,14 +40,10 @@ def with_new_levels(model: Model, given: Submission) -> Model:
 
     network, tasks = replace(model.network, effects=effects), given.tasks
     priors = earlier if (numbers >= 0).any() else None
-    found, saved = backfit(network, weights, tasks, LevelPrior(new), priors), model.laplace_prior()
-    saved = (
-        saved
-        | {  # so that a later run keeps the new levels too
-            name: torch.cat([saved[name], block[:, saved[name].shape[1] :]], 1)
-            for name, block in found.saved(effects).items()
-        }
-    )
+    found = backfit(network, weights, tasks, LevelPrior(new), priors)
+    saved = dict(model.laplace_prior())
+    for name, block in found.saved(effects).items():  # so that a later run keeps them too
+        saved[name] = torch.cat([saved[name], block[:, saved[name].shape[1] :]], 1)
     return replace(
         model, schema=schema, network=network, weights=found.weights, laplace_prior=saved.copy
     )

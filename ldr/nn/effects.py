@@ -84,9 +84,8 @@ class Effects:
         logs = torch.tensor([math.log(median) for median in medians])
         blocks[SCALES] = Block((len(medians),), _SCALE_SPREAD, logs, optimisable=point)
         if point:
-            blocks[LOG_SPREADS] = Block(
-                (sum(self.sizes), likelihood.outputs), 1.0, _FIRST_LOG_SPREAD
-            )
+            shape = sum(self.sizes), likelihood.outputs
+            blocks[LOG_SPREADS] = Block(shape, 1.0, _FIRST_LOG_SPREAD)
         return blocks
 
     def weights(self, values: Weights) -> Weights:

@@ -13,7 +13,7 @@ from ldr.data.schema import Schema
 from ldr.nn.grids import Axis
 from ldr.ragged.tasks import Indices
 
-COARSE_BINS, _FINE_BINS = 32, 256
+_FINE_BINS = 256
 
 
 class Column(NamedTuple):
@@ -38,7 +38,7 @@ class Column(NamedTuple):
         axis = Axis(tuple(inputs.tolist()), tuple(thresholds[kept].tolist()))
         return Column(axis, merged[self.bins])
 
-    def coarse(self, most: int = COARSE_BINS) -> "Column":
+    def coarse(self, most: int) -> "Column":
         """With at most so many bins: of about equal shares of the rows, or the commonest levels."""
         if self.axis.bins <= most:
             return self

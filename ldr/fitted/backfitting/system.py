@@ -67,6 +67,5 @@ class System:
             return self._prior * x + by_rows - (self._slack * (self._crossing @ x)) @ self._crossing
 
         matrix = LinearOperator((len(slope), len(slope)), times, dtype=slope.dtype)
-        return cg(matrix, slope, rtol=1e-4, maxiter=200, M=sparse.diags_array(1 / self.precision))[
-            0
-        ]
+        jacobi = sparse.diags_array(1 / self.precision)
+        return cg(matrix, slope, rtol=1e-4, maxiter=200, M=jacobi)[0]
