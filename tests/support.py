@@ -29,7 +29,7 @@ from ldr.nn.prior import ModelPrior
 from ldr.nn.sharing import sharing_named
 from ldr.ragged.tasks import Tasks
 from ldr.settings import DataSettings
-from ldr.training.step import Learner, evaluate, moved
+from ldr.training.step import Learner, evaluate, log_posterior, moved
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -228,3 +228,15 @@ def sites(rows=240, seed=0):
     task, x = 101 + np.arange(rows) % 6, rng.standard_normal(rows)
     label = x + task - 101 + 0.2 * rng.standard_normal(rows)
     return pd.DataFrame({"task": task, "x": x, "label": label})
+
+
+def assert_gradient_matches_differences(learner, state, batch):
+    """Along three random directions, in double precision."""
+    learner.prior.double()
+    position, batch = state.position.double(), batch.to("cpu", torch.float64)
+    _, gradient, _ = log_posterior(learner, position, batch)
+    for direction in torch.randn(3, *position.shape, dtype=torch.float64):
+        up, down = (
+            log_posterior(learner, position + h * direction, batch)[0] for h in (1e-6, -1e-6)
+        )
+        assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, 1e-5)

@@ -73,7 +73,7 @@ def prepare(
         kind = "labelled rows whose split is train" if splits else "labelled rows"
         raise LDRError(f"{table.source} has no {kind}, so there is nothing to learn from.")
     ids, left_out = distinct(rows.tasks), dict[str, str]()
-    warn_of_lookalikes(table, ids)
+    warn_of_lookalikes(table.source, ids)
     splits = layout.scorable(splits, ids)
     if schema is None:
         groups = fit_groups(rows, settings.groups, layout.reserved(table))

@@ -21,11 +21,11 @@ def distinct(ids: pd.Index) -> pd.Index:
     return pd.Index(ids.array.unique())
 
 
-def warn_of_lookalikes(table: Table, ids: pd.Index) -> None:
+def warn_of_lookalikes(source: str, ids: pd.Index, plural: str = "tasks") -> None:
     """They are not merged, because 250 and 250.0 may be different codes."""
     if alike := values.lookalikes(ids, values.id_keys):
         log.warning(
-            f"{table.source}: {alike[0]!r} and {alike[1]!r} are two tasks, though they may be one "
+            f"{source}: {alike[0]!r} and {alike[1]!r} are two {plural}, though they may be one "
             "value that was written in two ways. If they are one, spell them alike."
         )
 

@@ -9,7 +9,7 @@ from itertools import combinations
 import pandas as pd
 
 from ldr.data import values
-from ldr.data.examples import Examples, distinct
+from ldr.data.examples import Examples, distinct, warn_of_lookalikes
 from ldr.data.table import Table
 from ldr.errors import LDRError, counted
 from ldr.ragged.tasks import Indices
@@ -32,12 +32,7 @@ class Grouping:
         """With the table's other levels at the end."""
         ids = distinct(pd.Index(self._ids(table)))
         new = ids[values.places(self._index, ids) < 0]
-        if alike := values.lookalikes(new, values.id_keys):
-            log.warning(
-                f"{table.location(self.name)}: {alike[0]!r} and {alike[1]!r} are two levels, "
-                "though they may be one value that was written in two ways. If they are one, spell "
-                "them alike."
-            )
+        warn_of_lookalikes(table.location(self.name), new, "levels")
         return replace(self, levels=[*self.levels, *new]) if len(new) else self
 
     @cached_property

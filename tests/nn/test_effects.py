@@ -9,7 +9,7 @@ from ldr.nn.gradient import evidence_gradient
 from ldr.nn.grids import Axis, Grids
 from ldr.training.jitter import Jitter
 from ldr.training.step import log_posterior
-from tests.support import on_torch, small_learner
+from tests.support import assert_gradient_matches_differences, on_torch, small_learner
 
 LENGTHS = [1, 2, 5, 9, 30]
 EVERY_TASK = np.arange(len(LENGTHS))
@@ -30,14 +30,7 @@ def test_a_rows_cell_is_its_bins_in_mixed_radix():
 @pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian", "poisson"])
 def test_the_gradient_matches_finite_differences(likelihood):
     learner, state, tasks = small_learner(LENGTHS, "laplace", likelihood, steps=12, effects=True)
-    learner.prior.double()
-    position, batch = state.position.double(), tasks.batch(EVERY_TASK)[0].to("cpu", torch.float64)
-    _, gradient, _ = log_posterior(learner, position, batch)
-    for direction in torch.randn(3, *position.shape, dtype=torch.float64):
-        up, down = (
-            log_posterior(learner, position + h * direction, batch)[0] for h in (1e-6, -1e-6)
-        )
-        assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, 1e-5)
+    assert_gradient_matches_differences(learner, state, tasks.batch(EVERY_TASK)[0])
 
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "student", "ordinal"])

@@ -10,7 +10,7 @@ from ldr.data.batching import BatchStream
 from ldr.inference.dynamics import State
 from ldr.likelihoods import LIKELIHOODS
 from ldr.training.step import log_posterior
-from tests.support import small_learner, step
+from tests.support import assert_gradient_matches_differences, small_learner, step
 
 LENGTHS = [1, 2, 2, 5, 9, 9, 30]
 EVERY_TASK = np.arange(len(LENGTHS))
@@ -22,14 +22,7 @@ def test_gradient_matches_finite_differences(likelihood, sharing, covariance):
     learner, state, tasks = small_learner(
         LENGTHS, "laplace", likelihood, sharing, steps=12, covariance=covariance
     )
-    learner.prior.double()
-    position, batch = state.position.double(), tasks.batch(EVERY_TASK)[0].to("cpu", torch.float64)
-    _, gradient, _ = log_posterior(learner, position, batch)
-    for direction in torch.randn(3, *position.shape, dtype=torch.float64):
-        up, down = (
-            log_posterior(learner, position + h * direction, batch)[0] for h in (1e-6, -1e-6)
-        )
-        assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, 1e-5)
+    assert_gradient_matches_differences(learner, state, tasks.batch(EVERY_TASK)[0])
 
 
 @pytest.mark.parametrize("posterior", ["laplace", "variational"])
