@@ -200,7 +200,8 @@ class Plan(UsesRun):
     """
 
     out: str | None = verbatim(None, "a folder for the plan; by default under runs/")
-    seed: int = setting(0, "fixes the simulated tasks")
+    seed: int = setting(0, "fixes the simulated tasks and the subsamples")
+    refits: bool = setting(True, "check and correct the forecast by training on subsamples")
     cost: Prices = field(default_factory=Prices)
     data: TrainingRows = field(default_factory=TrainingRows)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from lightning import Callback, Trainer
+from lightning import Callback
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch import nn
@@ -108,7 +108,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
     with training, terminal.progress_bars() as bar:
         loggers = observers.loggers(config, out, done)
         module.progress = bar("Solving heads")
-        steps = fit(loggers, [_Progress(bar("Training")), *callbacks])
+        steps = fit(loggers, [runner.Reporting(bar("Training")), *callbacks])
         if (out / folders.MODEL).exists():  # the run stopped later, and it may have been adapted
             terminal.item("Kept", f"the model that is in {out}; the scores are of the trained one")
         else:
@@ -261,14 +261,6 @@ def _resolved(
         hyperposterior=replace(config.hyperposterior, chains=chains),
         trainer=replace(given, max_steps=steps, threads=threads),
     )
-
-
-class _Progress(Callback):
-    def __init__(self, bar: Progress) -> None:
-        self.bar = bar
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self.bar(trainer.global_step, trainer.max_steps)
 
 
 def _fit(

@@ -31,7 +31,7 @@ from ldr.errors import LDRError, check_choice, listing
 from ldr.fitted.model import FittedModel
 from ldr.likelihoods import AUTO, LIKELIHOODS, likelihood_class
 from ldr.settings import ModelSettings, TrainerSettings, check, documented, setting, values
-from ldr.training import accelerator, defaults, runner
+from ldr.training import plain
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
@@ -118,19 +118,13 @@ class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
         if sample_weight is not None:
             frame = frame.assign(**{_WEIGHT: _weights(sample_weight, len(frame))})
             reading["weight"] = _WEIGHT
-        device = accelerator.resolve("accelerator", self.accelerator)
         state = self.random_state
         seed = int(
             state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
         module = LDRModule(seed=seed, **values(self, ModelSettings))
         data = TaskDataModule(frame, task=TASK, label=_LABEL, split="", seed=seed, **reading)
-        network = module.architecture_for(data)
-        data.size_batches(device, network)
-        steps = int(self.max_steps or defaults.steps(data.stream, network, 1, device))
-        threads = defaults.threads(data.batch_rows, network)
-        runner.fit(module, data, threads, accelerator=device, max_steps=steps, logger=False)
-        self._adopt(module.fitted)
+        self._adopt(plain.fit(module, data, self))
 
 
 def _listed(columns: Any) -> list[Any]:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ldr.launcher import Topology
 from ldr.memory import memory_advice
+from ldr.progress import Progress
 from ldr.training import cluster, hardware
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -26,6 +27,16 @@ _NOT_THE_USERS = (
     r"Found \d+ module\(s\) in eval mode",  # which is how part of a backbone is frozen
     "Checkpoint directory .* exists and is not empty",  # as it is when a run is resumed
 )
+
+
+class Reporting(Callback):
+    """Tells a `Progress` of each step."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.progress(trainer.global_step, trainer.max_steps)
 
 
 def fit(

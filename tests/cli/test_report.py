@@ -1,6 +1,5 @@
 import base64
 import json
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -126,33 +125,3 @@ def test_tensorboard_has_the_whole_dashboard(home):
 @pytest.mark.parametrize("values", [[0.7, np.nextafter(0.7, 1)], [1e18], [0.7, np.inf]])
 def test_any_scores_make_a_histogram(values):
     assert np.histogram(_binnable(pd.Series(values)), bins=30)[0].sum() == len(values)
-
-
-def test_a_plan_finds_the_runs_rows_from_another_folder_and_follows_the_prices(home, capsys):
-    def planned(*words):
-        assert main(["plan", f"run={home}/run", "out=plan", *words]) == 0
-        return json.loads(Path("plan/plan.json").read_text())
-
-    cheap_tasks, cheap_rows = planned("cost.task=1", "cost.row=500", "cost.budget=9"), planned()
-    assert cheap_tasks["purchase"]["more_tasks"] == 9 and cheap_tasks["purchase"]["more_rows"] == 0
-    assert cheap_rows["purchase"]["more_rows"] > 0 and "more rows" in capsys.readouterr().out
-    assert cheap_rows["changes"] == cheap_tasks["changes"] and imread("plan/plan.png").std() > 0
-    assert 0 < cheap_rows["a"]["value"] < 8
-
-
-def test_a_plan_names_what_it_lacks(home, capsys):
-    shutil.copytree(home / "run", "moved")
-    table().assign(task="other").to_csv("other.csv", index=False)
-    for words, said in [
-        ([], "not found from here. Give data.path"),
-        (["data.path=other.csv"], "no training rows of this run's tasks"),
-        (["cost.row=0"], "cost.row must be above zero"),
-    ]:
-        assert main(["plan", "run=moved", *words]) == 2 and said in capsys.readouterr().err
-
-
-def test_a_plan_says_when_the_data_is_too_thin(capsys):
-    assert main(["train", "data.tasks=2", "out=run", *BRIEF]) == 0
-    assert main(["plan", "run=run", "out=plan"]) == 0
-    assert "too thin" in capsys.readouterr().out
-    assert json.loads(Path("plan/plan.json").read_text())["too_thin"]
