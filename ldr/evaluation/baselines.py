@@ -103,6 +103,30 @@ class _Separate(_BaseRate):
         return sparse.csr_matrix(parts, (count, len(tasks) * width))
 
 
+@dataclass(frozen=True)
+class Baselines:
+    """The settings of the simple options, which suit any encoding of similar rows."""
+
+    classes: bool
+    seed: int
+
+    @classmethod
+    def tune(
+        cls,
+        train: Rows,
+        likelihood: Likelihood,
+        classes: bool,
+        seed: int,
+        progress: Progress | None,
+    ) -> Self:
+        """By cross-validation on these rows."""
+        return cls(classes, seed)
+
+    def results(self, train: Rows, test: Rows, likelihood: Likelihood) -> dict[str, Baseline]:
+        """Each baseline, fitted to `train` and scored on `test`. Too many classes get none."""
+        return baselines(train, test, likelihood, self.classes, self.seed, None)
+
+
 def baselines(
     train: Rows,
     test: Rows,

@@ -25,20 +25,22 @@ class Rows:
     examples: Indices
     owners: Indices
     labels: Array
+    times: Array | None = None
 
     @classmethod
-    def of(cls, tasks: Tasks, classes: bool) -> "Rows":
-        """All the examples. Among `classes`, the label is the number of the class."""
+    def of(cls, tasks: Tasks, classes: bool, times: Array | None = None) -> "Rows":
+        """All the examples, with any times. Among `classes`, the label is the class's number."""
         owners = np.empty(len(tasks.order), np.int64)
         owners[tasks.order] = tasks.owners
         labels = owners if classes else tasks.labels.numpy()
-        return cls(tasks, np.arange(len(owners)), owners, labels.astype(float))
+        return cls(tasks, np.arange(len(owners)), owners, labels.astype(float), times)
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, key: Any) -> "Rows":
-        return Rows(self.tasks, self.examples[key], self.owners[key], self.labels[key])
+        times = None if self.times is None else self.times[key]
+        return Rows(self.tasks, self.examples[key], self.owners[key], self.labels[key], times)
 
     @property
     def shape(self) -> tuple[int]:
