@@ -8,6 +8,7 @@ from ldr.errors import LDRError
 if TYPE_CHECKING:
     from ldr import nn
     from ldr.fitted.model import FittedModel, load
+    from ldr.training.cross_validation import validate
     from ldr.training.datamodule import TaskDataModule
     from ldr.training.estimators import LDRClassifier, LDRRegressor
     from ldr.training.module import LDRModule
@@ -22,6 +23,7 @@ __all__ = [
     "TaskDataModule",
     "load",
     "nn",
+    "validate",
 ]
 
 # Imported on first use: Lightning takes seconds, and neither `--help` nor `load` needs it.
@@ -32,6 +34,7 @@ _HOMES = {
     "LDRRegressor": "ldr.training.estimators",
     "LDRModule": "ldr.training.module",
     "TaskDataModule": "ldr.training.datamodule",
+    "validate": "ldr.training.cross_validation",
 }
 
 

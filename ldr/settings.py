@@ -167,8 +167,15 @@ class ColumnSettings:
     labels: list[str] | None = verbatim(None, "[a,b]: a label column for each task")
     classes: str | None = verbatim(None, "a column of classes, each of which is a task")
     groups: list[str] = verbatim((), "[a,b]: columns of further groupings, nested or crossed")
+    slopes: list[str] | None = verbatim(
+        None, "[a,b]: in a linear model, the only features whose slopes differ by task"
+    )
     missing_task: str = _choice("what to do with rows that have no task id", *MISSING_TASK)
     split: str | None = verbatim(None, "the column of train/val/test; `split` if present")
+    holdout_rows: float | None = setting(
+        None, "rows to test on: a share such as 0.2, or how many of each task"
+    )
+    time: str | None = verbatim(None, "the column of times, by which the latest rows are held out")
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
     categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
@@ -199,7 +206,7 @@ class DataSettings(BatchSettings, ColumnSettings):
     monitor: str = _choice("the split that the validation loop scores", "val", "test")
     seed: int = setting(
         None,
-        "fixes the batches and the held-out tasks; by default seed_everything's, or 0",
+        "fixes the batches and what is held out; by default seed_everything's, or 0",
         least=0,
     )
 
@@ -217,6 +224,15 @@ class DataSettings(BatchSettings, ColumnSettings):
         if isinstance(self.levels, str):
             raise LDRError(f"levels must be a list, from lowest to highest; got {self.levels!r}.")
         self.levels = None if self.levels is None else [str(level) for level in self.levels]
+
+
+@dataclass(kw_only=True)
+class FoldSettings:
+    """Cross-validation."""
+
+    folds: int = setting(5, "how many models to train", least=1)
+    by: str = _choice("what a fold holds out", "rows", "tasks", "time")
+    baselines: bool = setting(True, "tune the usual methods on the training rows, and compare")
 
 
 @dataclass

@@ -15,8 +15,10 @@ Learn what many small related data sets share, and predict for each with calibra
 
   ldr train                                       a demo on synthetic tasks
   ldr train data=table data.path=FILE out=RUN     columns: task, label, features, maybe split
+  ldr validate data.path=FILE out=DIR             how good is it? cross-validation
+  ldr explain run=RUN out=DIR                     which features matter, and which tasks differ?
   ldr predict run=RUN data.path=FILE out=OUT.csv
-  ldr evaluate run=RUN data.path=FILE out=DIR     did sharing help? a report
+  ldr evaluate run=RUN data.path=FILE out=DIR     a report on test rows, beside baselines
   ldr plan run=RUN out=DIR                        more tasks, or more rows a task?
   ldr adapt run=RUN data.path=FILE out=NEW_RUN    add or update tasks, with no retraining
   ldr bounds family=coin                          information, and its bounds

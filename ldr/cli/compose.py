@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ldr.cli import layers, mistakes, private, verbatim
 from ldr.cli.folders import earlier_run, fresh_folder
-from ldr.cli.settings import COMMANDS, GROUPS
+from ldr.cli.settings import COMMANDS, FITTING, GROUPS
 from ldr.cli.usage import groups, known_keys
 from ldr.errors import LDRError
 from ldr.files import expand
@@ -147,7 +147,7 @@ class Composer(private.ConfigLoaderImpl):
         self, parsed: list[Override], typed: dict[str, Any], layer: layers.Layer, run_mode: RunMode
     ) -> DictConfig:
         implied: dict[str, Any] = {}
-        if self.command == "train":
+        if self.command in FITTING:
             implied, layer = layers.choices(layer, typed)
         _register(self.command, implied, layer)
         # These are set afterwards: Hydra would take `run=...` for a group, given a folder `run`.
@@ -160,9 +160,10 @@ class Composer(private.ConfigLoaderImpl):
         for override in own:
             if override.key_or_group in as_typed and not override.is_sweep_override():
                 self._set(config, override.key_or_group, override.value())
-        lengths = {"trainer.max_steps", "trainer.max_epochs"}
-        if len(other := lengths - typed.keys()) == 1:  # a file's must not cut the typed one short
-            OmegaConf.update(config, other.pop(), None)
+        lengths = {"trainer.max_steps", "trainer.max_epochs"} & known_keys(self.command).keys()
+        if lengths & typed.keys():  # a file's must not cut the typed one short
+            for other in lengths - typed.keys():
+                OmegaConf.update(config, other, None)
 
         config.hydra.overrides.task = [override.input_line for override in own]
         naming = dict(config.hydra.job.config.override_dirname)
@@ -217,7 +218,7 @@ class Composer(private.ConfigLoaderImpl):
 def _register(command: str, implied: dict[str, Any], layer: layers.Layer) -> None:
     store = ConfigStore.instance()
     store.store(f"{command}_schema", COMMANDS[command])
-    for group, options in GROUPS.items() if command == "train" else ():
+    for group, options in GROUPS.items() if command in FITTING else ():
         for name, (schema, _) in options.items():
             store.store(name, schema(name=name), group=f"schema/{group}", package=group)
     store.store("_user", layer)

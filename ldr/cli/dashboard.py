@@ -14,6 +14,7 @@ from ldr.errors import printable
 from ldr.evaluation import diagnostics, figures
 from ldr.evaluation.scores import Scores
 from ldr.files import remove
+from ldr.fitted.convergence import Convergence
 from ldr.fitted.model import FittedModel
 
 _LAYOUT = {
@@ -24,6 +25,7 @@ _LAYOUT = {
     },
     "Health": {
         "kinetic temperature, at most about 1.1": ["^dynamics/kinetic_temperature"],
+        "R-hat of the predictions, and its limit": ["^convergence/"],
         "divergences and failed solves": ["^dynamics/divergences", "^solver/cholesky_failures"],
         "nats left by the head solver": ["^solver/residual"],
     },
@@ -58,6 +60,7 @@ def finish(
     table: Table,
     scored: list[Scores],
     curve: pd.DataFrame | None,
+    convergence: Convergence | None = None,
 ) -> None:
     """Add the settings, the final scores and any figures, and close the loggers."""
     metrics = {
@@ -66,6 +69,8 @@ def finish(
         for name, value in scores.overall.items()
         if isinstance(value, float)
     }
+    if convergence:
+        metrics |= {"convergence/r_hat": convergence.r_hat, "convergence/limit": convergence.limit}
     # TensorBoard's table opens on the five that sort first.
     choices = {group: getattr(config, group).name for group in GROUPS if group != "data"}
     settings = asdict(config)

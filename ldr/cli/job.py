@@ -14,8 +14,10 @@ from ldr.settings import check
 _SMALLER_TABLE = "Parquet takes less than text, and a folder of .npy files is read as it is needed."
 _LESS_MEMORY = {
     "train": _SMALLER_TABLE,
+    "validate": f"Add baselines=false, or use fewer rows. {_SMALLER_TABLE}",
     "predict": f"Predict the rows in several smaller files. {_SMALLER_TABLE}",
     "evaluate": f"Add baselines=false, or score fewer rows. {_SMALLER_TABLE}",
+    "explain": "Give data.path a sample of the run's rows.",
     "plan": "Give data.path a sample of the run's rows.",
     "adapt": "Adapt to fewer tasks at a time, in several smaller files.",
     "bounds": "Lower n, particles or repeats.",

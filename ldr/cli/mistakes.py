@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
-from ldr.cli.settings import GROUPS
+from ldr.cli.settings import FITTING, GROUPS
 from ldr.cli.usage import groups, keys, known_keys
 from ldr.errors import LDRError
 
@@ -29,7 +29,7 @@ def explained(command: str) -> Iterator[None]:
 def unknown(key: str, command: str) -> str:
     """That there is no such setting, or none under the choices that were made."""
     group = key.partition(".")[0]
-    for name, (schema, _) in GROUPS.get(group, {}).items() if command == "train" else ():
+    for name, (schema, _) in GROUPS.get(group, {}).items() if command in FITTING else ():
         if key in dict(keys(schema, f"{group}.")):
             return f"{key} applies to {group}={name} only."
     candidates = [name for name in (*known_keys(command), *groups(command)) if name != key]

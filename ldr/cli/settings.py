@@ -7,6 +7,7 @@ from ldr.settings import (
     BatchSettings,
     ColumnSettings,
     DataSettings,
+    FoldSettings,
     ModuleSettings,
     NetworkSettings,
     PointSettings,
@@ -95,6 +96,7 @@ class Train:
     ldr train                                      a demo on synthetic tasks
     ldr train data=table data.path=FILE out=RUN
     ldr train data=table data.path=FILE data.task=hospital data.label=died
+    ldr train data.path=FILE data.holdout_rows=0.2 data.time=date      test on the latest rows
     ldr train data.path=FILE likelihood=negative_binomial data.exposure=days
     ldr train data.path=FILE data.groups=[school,item]         nested or crossed groups
     ldr train experiment=digits                    a demo on handwritten digits
@@ -123,6 +125,28 @@ class Train:
 
 
 @dataclass
+class Validate(FoldSettings):
+    """Cross-validate: train on all folds but one, in turn, and report on the rows left out.
+
+    ldr validate data.path=FILE out=DIR                        new rows of the same tasks
+    ldr validate data.path=FILE by=tasks out=DIR               tasks with no rows yet
+    ldr validate data.path=FILE by=time data.time=date out=DIR     later rows
+    """
+
+    out: str | None = verbatim(None, "a folder for the report; by default under runs/")
+    overwrite: bool = setting(False, "replace an output that this command did not write")
+    seed: int = declared(Train, "seed")
+    likelihood: str = declared(Train, "likelihood")
+    solver: str = declared(Train, "solver")
+    data: Data = REQUIRED
+    model: Model = REQUIRED
+    posterior: Posterior = REQUIRED
+    hyperposterior: Point = REQUIRED
+    sharing: Option = REQUIRED
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+
+
+@dataclass
 class NewRows:
     """Rows to predict."""
 
@@ -147,6 +171,13 @@ class LabelledRows(NewRows):
     weight: str | None = verbatim(
         None, "the column of weights; by default the run's; empty for none"
     )
+
+
+@dataclass
+class ScoredRows(LabelledRows):
+    """Rows to score."""
+
+    time: str | None = verbatim(None, "the column of times, for a baseline; by default the run's")
 
 
 @dataclass
@@ -179,9 +210,9 @@ class Evaluate(UsesRun):
     """
 
     out: str | None = verbatim(None, "a folder for the report; by default under runs/")
-    baselines: bool = setting(True, "tune simple models on the training rows, and compare")
+    baselines: bool = declared(FoldSettings, "baselines")
     seed: int = setting(0, "fixes the baselines' folds")
-    data: LabelledRows = field(default_factory=LabelledRows)
+    data: ScoredRows = field(default_factory=ScoredRows)
 
 
 @dataclass
@@ -189,6 +220,21 @@ class TrainingRows(LabelledRows):
     """The rows that a run learned from."""
 
     path: str = verbatim("", "the table that the run learned from, if it has moved")
+
+
+@dataclass
+class Explain(UsesRun):
+    """Say which features matter and which way, and which tasks really differ.
+
+    ldr explain run=RUN out=DIR
+    ldr explain run=RUN row=12 out=DIR             and what makes up the prediction of one row
+    """
+
+    out: str | None = verbatim(None, "a folder for the report; by default under runs/")
+    row: int | None = setting(None, "the row to take apart, from 1; by default the first", least=1)
+    task: str | None = verbatim(None, "the task that answers for it; by default the row's own")
+    seed: int = setting(0, "fixes the samples of rows and of effects")
+    data: TrainingRows = field(default_factory=TrainingRows)
 
 
 @dataclass
@@ -265,13 +311,17 @@ class Curves(Study):
 
 COMMANDS: dict[str, type] = {
     "train": Train,
+    "validate": Validate,
     "predict": Predict,
     "evaluate": Evaluate,
+    "explain": Explain,
     "plan": Plan,
     "adapt": Adapt,
     "bounds": Bounds,
     "curves": Curves,
 }
+FITTING = ("train", "validate")
+"""The commands that have the `GROUPS`."""
 
 # The schema behind each file of configs/<group>/, and what it is for. The default comes first.
 GROUPS: dict[str, dict[str, tuple[type, str]]] = {

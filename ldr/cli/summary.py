@@ -12,6 +12,7 @@ from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.text import Text
 from ldr.data.schema import Feature
 from ldr.errors import listing
+from ldr.fitted.convergence import Convergence
 from ldr.fitted.model import FittedModel
 
 
@@ -77,6 +78,15 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
     device = config.trainer.accelerator
     device += f" x {size}" if (size := launcher.topology().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")
+
+
+def convergence(check: Convergence | None) -> None:
+    """Print whether the sampler has settled."""
+    if not check:
+        return item("Converged", "not checked, as that takes four sampled draws from each chain")
+    answer = "yes" if check.converged else "NO, so raise trainer.max_steps"
+    found = f"R-hat is {check.r_hat:.2f} between {check.compared}; the limit is {check.limit:.2f}"
+    item("Converged", f"{answer}: {found}")
 
 
 def stopped(config: Train, cause: str) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import sys
+import textwrap
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ldr.errors import counted, printable
+from ldr.wording import short
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,21 +40,27 @@ def item(title: str, text: str) -> None:
     say(f"{title:<10}{text}")
 
 
+def paragraph(title: str, text: str) -> None:
+    """Print an item of several lines."""
+    for number, line in enumerate(textwrap.wrap(text, 88, break_on_hyphens=False)):
+        item("" if number else title, line)
+
+
 def solver(used: Collection[str]) -> None:
     """Print which head solvers ran."""
     item("Solver", " and ".join(sorted(used)) or "torch")
 
 
-def scores(overall: dict[str, Any]) -> None:
+def scores(overall: dict[str, Any], title: str | None = None) -> None:
     """Print the `overall` of some `Scores`."""
-    shown = [
-        f"{title} {overall[k]:.4g}" for k, title in _SCORES.items() if overall.get(k) is not None
-    ]
+    found = {title: overall[k] for k, title in _SCORES.items() if overall.get(k) is not None}
+    shown = [f"{title} {short(value, 4)}" for title, value in found.items()]
     where = f"on {overall['rows']:,} rows of {overall['tasks']:,} tasks"
-    title = "In-sample" if overall["in_sample"] else overall["split"].capitalize()
+    title = title or ("In-sample" if overall["in_sample"] else overall["split"].capitalize())
     item("Scores" if title == "All" else title, f"{', '.join(shown)}, {where}")
     if overall["in_sample"]:
-        item("", "Training rows are among these. Held-out scores need rows whose split is test.")
+        item("", "Training rows are among these, so new rows will score worse. For honest scores,")
+        item("", "run `ldr validate` on the table, or train with data.holdout_rows=0.2.")
     if overall["unknown_tasks"]:
         item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
     for group, rows in overall.get("unknown_levels", {}).items():
@@ -65,11 +73,15 @@ def unknown_levels(group: str, rows: int) -> None:
         item("", f"{group!r} is new in {counted(rows, 'row')}, so its prior answered.")
 
 
-def as_csv(by_task: "pd.DataFrame") -> str:
-    """This table is for people, whose spreadsheets would run some ids as formulas."""
-    ids = by_task["task"]
-    formulas = ids.str.match(r"[=+@-]") & ~ids.str.fullmatch(r"[+-][\d.]+")
-    safe = by_task.assign(task=ids.mask(formulas, "'" + ids))
+def as_csv(table: "pd.DataFrame") -> str:
+    """Such a table is for people, whose spreadsheets would run some text as formulas."""
+
+    def as_text(cells: "pd.Series") -> "pd.Series":
+        cells = cells.astype("string").fillna("")
+        formulas = cells.str.match(r"[=+@-]") & ~cells.str.fullmatch(r"[+-][\d.,]+")
+        return cells.mask(formulas, "'" + cells)
+
+    safe = table.assign(**{str(k): as_text(x) for k, x in table.items() if x.dtype.kind == "O"})
     return safe.to_csv(index=False, lineterminator="\n", quoting=quoting(safe))
 
 

@@ -5,7 +5,7 @@ import re
 import shlex
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,19 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch import nn
 
 from ldr import launcher
-from ldr.cli import dashboard, folders, inputs, observers, resuming, summary, terminal, verbatim
+from ldr.cli import (
+    dashboard,
+    fitting,
+    folders,
+    inputs,
+    observers,
+    resuming,
+    summary,
+    terminal,
+    verbatim,
+)
 from ldr.cli.compose import to_yaml
-from ldr.cli.settings import TableData, Train
-from ldr.data.digits import digits
-from ldr.data.teacher import Teacher
+from ldr.cli.settings import Train
 from ldr.errors import LDRError, check_choice
 from ldr.evaluation.scores import Scores, score
 from ldr.files import CHECKPOINT, replacing, write_text
@@ -31,13 +39,12 @@ from ldr.fitted.format import write_model
 from ldr.fitted.model import FittedModel, load
 from ldr.inference import kernels
 from ldr.progress import Progress
-from ldr.settings import BatchSettings, check, values
+from ldr.settings import check
 from ldr.training import accelerator, defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
-_SOURCES = {"teacher": "the teacher environment", "digits": "scikit-learn's digits"}
 _IN_SAMPLE_ROWS, _IN_SAMPLE_INPUTS, _IN_SAMPLE_PAIRS = 1 << 17, 1 << 25, 1 << 20
 _VALIDATIONS = 10
 
@@ -81,7 +88,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
         )
     if saved := resuming.saved(out) if config.resume else None:
         data.follow(saved.likelihood)
-    summary.data(data.dataset, _SOURCES.get(config.data.name))
+    summary.data(data.dataset, fitting.SOURCES.get(config.data.name))
     sized_for, done = (saved.sized_for, saved.step) if saved else (config.trainer.accelerator, 0)
     config = _resolved(config, out, topology, module, data, sized_for, saved)
     recorded = replace(config, **as_written)
@@ -120,13 +127,14 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
         first, *others = (scores.overall for scores in scored)
         metrics = {**first, "log_evidence": float(module.fitted.tasks["evidence"].sum())}
         metrics |= {other["split"]: other for other in others}
+        metrics["convergence"] = (settled := module.convergence) and settled.to_json()
         curve = None
         if len(data.dataset.holdout):
             curve = data.holdout_curve(module.fitted, bar("New tasks"))
             metrics["holdout"] = json.loads(curve.to_json(orient="records"))
             write_text(out / folders.HOLDOUT, curve.to_csv(index=False, lineterminator="\n"))
         trained = next(iter(data.dataset.splits.values())).table
-        dashboard.finish(loggers, recorded, steps, module.fitted, trained, scored, curve)
+        dashboard.finish(loggers, recorded, steps, module.fitted, trained, scored, curve, settled)
         # Last, since it marks the run as finished.
         write_text(out / folders.METRICS, json.dumps(metrics, indent=2) + "\n")
 
@@ -134,6 +142,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
     if steps != config.trainer.max_steps:
         timed_out = config.trainer.max_time and (timer.time_remaining() or 0) <= 0
         summary.stopped(config, "trainer.max_time" if timed_out else "a callback")
+    summary.convergence(settled)
     terminal.solver(kernels.USED)
     for overall in (first, *others):
         terminal.scores(overall)
@@ -141,14 +150,15 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
         summary.holdout(curve)
     again = verbatim.escaped(str(out))
     predict = ["ldr", "predict", f"run={again}", f"data.path={table}"]
-    predict += [
-        f"out={again}/predictions.csv",
-        *terminal.overrides("backbone", config.model.backbone),
-    ]
+    own_backbone = terminal.overrides("backbone", config.model.backbone)
+    predict += [f"out={again}/predictions.csv", *own_backbone]
     terminal.item("Run", str(out))
     if any(isinstance(logger, TensorBoardLogger) for logger in loggers):
         terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
     terminal.item("Next", shlex.join(predict))
+    if module.fitted.network.sharing.shares and not data.dataset.schema.layout.exclusive:
+        explain = ["ldr", "explain", f"run={again}", f"out={again}/explanation", *own_backbone]
+        terminal.item("", shlex.join(explain))
     return _validation_loss(metrics)
 
 
@@ -187,37 +197,18 @@ def _checked(config: Train, topology: launcher.Topology) -> Train:
     return replace(config, trainer=replace(trainer, accelerator=device, devices=topology.devices))
 
 
-def _settings(option: Any) -> dict[str, Any]:
-    return {key: value for key, value in asdict(option).items() if key != "name"}
-
-
 def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
-    arguments: dict[str, Any] = _settings(config.model) | {"backbone": backbone}
-    for group in ("posterior", "hyperposterior", "sharing"):
-        option = getattr(config, group)
-        arguments |= {group: option.name, **_settings(option)}
-    arguments |= {"solver": config.solver, "cuda_graphs": config.trainer.cuda_graphs}
-    return LDRModule(seed=config.seed, **arguments)
+    settings = fitting.module_settings(config) | {"backbone": backbone}
+    return LDRModule(cuda_graphs=config.trainer.cuda_graphs, **settings)
 
 
 def _data(config: Train, init: FittedModel | None) -> tuple[TaskDataModule, Any]:
     """The data, and its rows if they are in no file yet."""
-    settings = _settings(config.data)
-    shared = {key: settings.pop(key) for key in values(config.data, BatchSettings)}
-    shared |= {"likelihood": config.likelihood, "seed": config.seed, "init": init}
-    shared["encoder"] = config.model.encoder
-    table: Any
-    if isinstance(config.data, TableData):
-        data, table = TaskDataModule(settings.pop("path"), **settings, **shared), None
-    elif config.data.name == "digits":
-        data = TaskDataModule(table := digits(), classes="digit", **shared)
-    else:
-        table, truth = Teacher(**settings).sample(config.seed)
-        data = TaskDataModule(table, **shared)
-        table = table.assign(true_probability=truth)
+    table, settings, built_in = fitting.data_settings(config)
+    data = TaskDataModule(table, init=init, **settings)
     if "val" not in data.dataset.held_out:
         data.monitor = "test"  # for the curve alone: nothing is chosen by it
-    return data, table
+    return data, built_in
 
 
 def _save_data(rows: pd.DataFrame | dict[str, Any], path: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
-from ldr.cli.settings import COMMANDS, GROUPS, OBSERVERS, REQUIRED
+from ldr.cli.settings import COMMANDS, FITTING, GROUPS, OBSERVERS, REQUIRED
 
 _COLUMN = 36
 
@@ -22,7 +22,7 @@ def keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
 def known_keys(command: str) -> dict[str, Field[Any]]:
     """Every key that the command has under some choice of its groups."""
     known = dict(keys(COMMANDS[command]))
-    for group, options in GROUPS.items() if command == "train" else ():
+    for group, options in GROUPS.items() if command in FITTING else ():
         for schema, _ in options.values():
             known |= dict(keys(schema, f"{group}."))
     return known
@@ -30,14 +30,15 @@ def known_keys(command: str) -> dict[str, Field[Any]]:
 
 def groups(command: str) -> tuple[str, ...]:
     """The command's packaged config groups."""
-    return (*GROUPS, *OBSERVERS, "experiment") if command == "train" else ()
+    observers = OBSERVERS if command == "train" else ()
+    return (*GROUPS, *observers, "experiment") if command in FITTING else ()
 
 
 def describe(command: str) -> tuple[str, str]:
     """What goes above the flags, and what goes below."""
     schema = COMMANDS[command]
     lines = ["settings, with their defaults:", *_key_lines(keys(schema), "  ")]
-    for group, options in GROUPS.items() if command == "train" else ():
+    for group, options in GROUPS.items() if command in FITTING else ():
         each = [dict(keys(option, f"{group}.")) for option, _ in options.values()]
         common = {k: f for k, f in each[0].items() if all(other.get(k) is f for other in each)}
         lines.append("")

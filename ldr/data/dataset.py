@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from ldr.data.examples import Examples, distinct, warn_of_lookalikes
+from ldr.data.folds import HeldRows, times_of
 from ldr.data.groups import fit_groups
 from ldr.data.holdout import held_out
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.schema import Schema, labels_of
 from ldr.data.screening.screen import Screen
-from ldr.data.selection import fit_features
+from ldr.data.selection import fit_features, fit_slopes
 from ldr.data.streaming import tasks_of
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -62,7 +63,8 @@ def prepare(
     An earlier run's `schema` is used as it is, and the tasks that it has `seen` are not held out.
     """
     layout = schema.layout if schema else layout_of(**values(settings, Layout)).resolved(table)
-    examples = layout.examples(table).spelt_as(seen)
+    examples, held_rows = _split(table, layout, settings)
+    examples = examples.spelt_as(seen)
     if not examples.for_training.all():
         examples = examples.spelt_as(distinct(examples.tasks[examples.for_training]))
     apart = held_out(examples, settings.holdout_tasks, settings.seed, seen)
@@ -82,9 +84,11 @@ def prepare(
         )
         likelihood, reason = choose(settings.likelihood, labels)
         features, left_out = fit_features(rows.table, layout, settings)
-        schema = Schema(layout, features, likelihood, table.decimal, groups=groups)
+        slopes = fit_slopes(table, features, settings.slopes)
+        schema = Schema(layout, features, likelihood, table.decimal, groups=groups, slopes=slopes)
     else:
         schema, reason = schema.including(rows, ids).with_levels_of(rows.table), None
+    schema = replace(schema, time=settings.time or None, held_rows=held_rows)
 
     def encoded(part: Examples) -> Tasks:
         places, named = pd.factorize(part.tasks)  # a lookup would make a Python string of each
@@ -111,6 +115,24 @@ def prepare(
     return TaskDataset(
         schema, list(ids), train, splits, scored, holdout, left_out, unlabelled, reason
     )
+
+
+def _split(
+    table: Table, layout: Layout, settings: DataSettings
+) -> tuple[Examples, HeldRows | None]:
+    """The labelled cells, with any rows that the settings hold out as their `test` split."""
+    examples = layout.examples(table)
+    if settings.holdout_rows is not None and len(examples):
+        held_rows = HeldRows.of(examples, settings.holdout_rows, settings.time, settings.seed)
+        return held_rows.applied(examples, layout), held_rows
+    if settings.time and len(examples):
+        if not (examples.splits == "test").any():
+            raise LDRError(
+                "data.time says which rows are the latest, and none is held out. Add "
+                "data.holdout_rows=0.2, or use `ldr validate by=time`."
+            )
+        times_of(examples, settings.time)  # so that a bad one fails now, and not in the report
+    return examples, None
 
 
 def _warn_of_leaks(schema: Schema, train: Tasks) -> None:

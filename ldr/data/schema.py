@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
 from ldr.data.examples import Examples
+from ldr.data.folds import HeldRows
 from ldr.data.groups import Grouping
 from ldr.data.io.arrow import is_frame
 from ldr.data.io.loaders import is_samples, read_samples
@@ -62,6 +64,11 @@ class Schema:
     matrix: Matrix | None = None
     """If an estimator made the table, the X that it was made from."""
     groups: Sequence[Grouping] = ()
+    slopes: list[str] | None = None
+    """The features whose slopes differ between tasks, unless all do."""
+    time: str | None = None
+    """The column that orders the rows."""
+    held_rows: HeldRows | None = None
 
     @property
     def owners(self) -> tuple[int, ...]:
@@ -112,6 +119,13 @@ class Schema:
         table = read_table(source, header, decimal, self.decimal, shape, skip_rows)
         return self.matrix.with_tasks(table) if self.matrix else table
 
+    def examples(self, table: Table) -> Examples:
+        """The labelled cells. If it is the run's own table, any held-out rows are `test` again."""
+        examples = self.layout.examples(table)
+        if self.held_rows and self.held_rows.suits(examples):
+            return self.held_rows.applied(examples, self.layout)
+        return examples
+
     def for_table(self, table: Table, **names: Any) -> "Schema":
         """With the layout `renamed` for a later table."""
         return self.with_layout(self.layout.renamed(table, **names))
@@ -127,11 +141,11 @@ class Schema:
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
         """[rows, inputs]. It may `warn` of values that are unlike those of training."""
         if isinstance(packed := self.array, PackedInput):  # whose width may vary
-            return torch.from_numpy(packed.rows(table, self._locate(packed, table, set())))
+            return torch.from_numpy(packed.rows(table, self.locate(packed, table)))
         inputs = allocate(len(table), sum(feature.width for feature in self.features))
-        start, warnings, names = 0, [], {feature.name for feature in self.features}
+        start, warnings = 0, []
         for feature in self.features:
-            column = self._locate(feature, table, names)
+            column = self.locate(feature, table)
             if warning := feature.encode(table, column, inputs[:, start : start + feature.width]):
                 warnings.append((column, warning))
             start += feature.width
@@ -183,9 +197,15 @@ class Schema:
         names = {"task": self.layout.task, "label": self.layout.classes or self.layout.label}
         return replace(loaded, frame=loaded.frame[list(names)].rename(columns=names))
 
-    def _locate(self, feature: Feature, table: Table, names: set[str]) -> str:
+    @cached_property
+    def _names(self) -> set[str]:
+        return {feature.name for feature in self.features}
+
+    def locate(self, feature: Feature, table: Table) -> str:
+        """The feature's column or array, as this table names it."""
         if not isinstance(feature, ArrayInput):
-            return table.require(feature.name, "The model was trained with it as a feature.", names)
+            remedy = "The model was trained with it as a feature."
+            return table.require(feature.name, remedy, self._names)
         if feature.name in table.arrays:
             return feature.name
         if self.array and len(table.arrays) == 1:
@@ -211,6 +231,9 @@ class Schema:
             "decimal": self.decimal,
             "matrix": self.matrix and asdict(self.matrix),
             "groups": [{"name": group.name, "levels": group.levels} for group in self.groups],
+            "slopes": self.slopes,
+            "time": self.time,
+            "held_rows": self.held_rows and asdict(self.held_rows),
         }
 
     @classmethod
@@ -229,7 +252,9 @@ class Schema:
         matrix = Matrix(**saved["matrix"]) if saved.get("matrix") else None
         groups = [Grouping(**entry) for entry in saved.get("groups", ())]
         layout = layout_of(**saved["roles"])
-        return cls(layout, features, likelihood, saved["decimal"], matrix, groups)
+        held_rows = HeldRows(**saved["held_rows"]) if saved.get("held_rows") else None
+        columns = groups, saved.get("slopes"), saved.get("time"), held_rows
+        return cls(layout, features, likelihood, saved["decimal"], matrix, *columns)
 
 
 def _warn(table: Table, warnings: list[tuple[str, str]]) -> None:

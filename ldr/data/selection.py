@@ -57,6 +57,16 @@ def fit_features(
     return sorted(kept, key=_place), left_out
 
 
+def fit_slopes(table: Table, features: list[Feature], names: list[str] | None) -> list[str] | None:
+    """The features that `data.slopes` names, as the table spells them."""
+    if names is None:
+        return None
+    found = table.matching(names, "Check data.slopes.")
+    if others := sorted(set(found) - {feature.name for feature in features}):
+        raise LDRError(f"data.slopes lists {listing(others)}, which the model has no feature for.")
+    return found
+
+
 def _place(feature: Feature) -> tuple[int, bool]:
     """Narrow features go first, as the heads take inputs in order where no screening is possible.
 

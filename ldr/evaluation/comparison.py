@@ -1,28 +1,29 @@
-"""Whether sharing helped: the model beside the baselines, over all rows and task by task."""
+"""The model beside the baselines, over all rows and task by task."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from ldr.data.examples import Examples, distinct
+from ldr.data.folds import times_of
 from ldr.data.table import Table
-from ldr.errors import listing
 from ldr.evaluation import intervals
-from ldr.evaluation.baselines import baselines
+from ldr.evaluation.baselines import Baseline, Baselines
 from ldr.evaluation.intervals import Interval
 from ldr.evaluation.rows import Rows
 from ldr.evaluation.scores import Scores, trained_on
 from ldr.fitted.state import ModelState
 from ldr.progress import Progress
+from ldr.wording import number
 
 _FEWEST_TRAINING_ROWS = 10
 _FALSE_DISCOVERIES, _FEWEST_TESTED_ROWS = 0.1, 5
-_OUTCOMES = {
-    True: ("Sharing helped", "Sharing did not help"),
-    False: ("The model, which shares nothing, won", "The model, which shares nothing, lost"),
-}
+_WITHOUT_SHARING = ("base_rate", "pooled", "separate")
+NO_BASELINES = "baselines=false left the baselines out."
 _UNSEEN_OVERLAP = "If the model was trained on some of the scored rows, that cannot be seen here."
 
 
@@ -53,18 +54,49 @@ class Comparison(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """One sentence on the model against the best baseline."""
-        others = [(m.excess, m.description) for m in self.methods.values() if m.excess]
-        if not others:
-            return "The model was not compared with baselines."
-        (value, lower, upper), name = min(others)
-        best, size = f"the best simple option, {name}", f"{abs(value):.2g} nats a row"
-        won, lost = _OUTCOMES[self.shared]
+        """The model against the best baseline."""
+        if not (best := self._best(self.methods)):
+            return "The model was not compared with other methods."
+        (value, lower, upper), name = best
+        rival, gap = f"the best of the other methods, {name}", number(abs(value), 2)
         if lower > 0:
-            return f"{won}: log loss is {size} lower than with {best}."
+            return f"The model predicts better than {rival}: its log loss is lower by {gap}."
         if upper < 0:
-            return f"{lost}: log loss is {size} higher than with {best}."
-        return f"Too close to call: chance could explain the gap of {size} to {best}."
+            return f"The model predicts worse than {rival}: its log loss is higher by {gap}."
+        return (
+            f"Too close to call: the model is {'ahead of' if value > 0 else 'behind'} {rival}, by "
+            f"{gap} in log loss, but chance could explain that."
+        )
+
+    @property
+    def on_sharing(self) -> str | None:
+        """The model against the best baseline that takes tasks as all alike, or as unrelated."""
+        if not (self.shared and (best := self._best(_WITHOUT_SHARING))):
+            return None
+        (value, lower, upper), name = best
+        gap = f"{number(abs(value), 2)} {'lower' if value > 0 else 'higher'} than with {name}"
+        if lower > 0 or upper < 0:
+            return f"Sharing {'helped' if lower > 0 else 'did not help'}: log loss is {gap}."
+        return f"It is unclear whether sharing helped: log loss is {gap}, which could be chance."
+
+    def to_json(self) -> dict[str, Any]:
+        """Its entries in metrics.json."""
+
+        def plain(value: Any) -> Any:
+            if not isinstance(value, Interval):
+                return value
+            return {end: x if math.isfinite(x) else None for end, x in value._asdict().items()}
+
+        methods = {
+            name: {key: plain(value) for key, value in method._asdict().items()}
+            for name, method in self.methods.items()
+        }
+        words = {"verdict": self.verdict, "on_sharing": self.on_sharing, "caveat": self.caveat}
+        return words | {"methods": methods}
+
+    def _best(self, names: Collection[str]) -> tuple[Interval, str] | None:
+        chosen = (method for name, method in self.methods.items() if name in names)
+        return min(((m.excess, m.description) for m in chosen if m.excess), default=None)
 
 
 def alone(model: ModelState, scores: Scores, caveat: str) -> Comparison:
@@ -85,29 +117,48 @@ def compare(
     if reason := _obstacle(model, scores, train):
         return alone(model, scores, reason)
     assert train is not None
-    rows, likelihood = scores.rows, model.schema.likelihood
-    classes, test = model.schema.layout.exclusive, splits["test"]
-    if classes:
+    train_rows, test_rows = encoded(model, train, splits["test"])
+    likelihood, classes = model.schema.likelihood, model.schema.layout.exclusive
+    tuned = Baselines.tune(train_rows, likelihood, classes, seed, progress)
+    found = tuned.results(train_rows, test_rows, likelihood)
+    fitted = scores.rows["task"].isin(distinct(train.tasks))
+    return beside(model, scores, found, fitted, _unfairness(model, train))
+
+
+def encoded(model: ModelState, train: Examples, test: Examples) -> tuple[Rows, Rows]:
+    """Both as the baselines take them, with the test rows that the model scores."""
+    schema = model.schema
+    if classes := schema.layout.exclusive:
         test = test.where(model.example_numbers(test) >= 0)
     ids = distinct(train.tasks).union(distinct(test.tasks))
 
-    def encoded(part: Examples) -> Rows:
-        numbers = ids.get_indexer(part.tasks).astype(np.int64)
-        return Rows.of(model.schema.tasks(part, numbers, len(ids), warn=False), classes)
+    def rows(part: Examples) -> Rows:
+        tasks = schema.tasks(part, ids.get_indexer(part.tasks).astype(np.int64), len(ids), False)
+        return Rows.of(tasks, classes, times_of(part, schema.time))
 
-    found = baselines(encoded(train), encoded(test), likelihood, classes, seed, progress)
+    return rows(train), rows(test)
+
+
+def beside(
+    model: ModelState,
+    scores: Scores,
+    found: dict[str, Baseline],
+    fitted: pd.Series,
+    caveat: str | None = None,
+) -> Comparison:
+    """With what baselines found on the same rows. `fitted` marks those of tasks that they saw."""
     if not found:
         return alone(model, scores, "There are too many classes and inputs to tune a baseline.")
     methods, by_task, _, shared = alone(model, scores, "")
-    by_task, losses = by_task.set_index("task"), {}
+    rows, by_task, losses = scores.rows, by_task.set_index("task"), {}
     for name, (description, own_losses, answers) in found.items():
         losses[name] = pd.Series(own_losses)
         methods[name] = _method(model, description, rows, losses[name], pd.Series(answers))
         by_task[f"{name}_log_loss"] = losses[name].groupby(rows["task"]).mean()
-    if (fitted := rows["task"].isin(distinct(train.tasks))).any():
+    if fitted.any():
         gains = _gains((losses["separate"] - rows["log_loss"])[fitted], rows["task"][fitted])
         by_task = by_task.join(gains).assign(worse=lambda joined: joined["worse"].eq(True))
-    return Comparison(methods, by_task.reset_index(), _unfairness(model, train), shared)
+    return Comparison(methods, by_task.reset_index(), caveat, shared)
 
 
 def _obstacle(model: ModelState, scores: Scores, train: Examples | None) -> str | None:
@@ -128,16 +179,13 @@ def _obstacle(model: ModelState, scores: Scores, train: Examples | None) -> str 
 
 
 def _unfairness(model: ModelState, train: Examples) -> str | None:
-    learned, found = max(model.tasks["rows"].sum(), int(model.laplace_prior().get("rows", 0))), []
-    if groups := [group.name for group in model.schema.groups]:
-        found.append(f"Only the model sees {listing(groups)}, so the comparison favours it.")
-    if not (learned == len(train) and trained_on(model, train)):
-        found.append(
-            f"The baselines learned from this file's {len(train):,} training rows, and the model "
-            f"from {learned:,} that are not all the same, so the comparison may be unfair. "
-            + _UNSEEN_OVERLAP
-        )
-    return " ".join(found) or None
+    learned = max(model.tasks["rows"].sum(), int(model.laplace_prior().get("rows", 0)))
+    if learned == len(train) and trained_on(model, train):
+        return None
+    return (
+        f"The baselines learned from this file's {len(train):,} training rows, and the model from "
+        f"{learned:,} that are not all the same, so the comparison may be unfair. {_UNSEEN_OVERLAP}"
+    )
 
 
 def _method(

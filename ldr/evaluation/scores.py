@@ -11,6 +11,7 @@ from torch import Tensor
 from ldr.data.examples import Examples, distinct
 from ldr.data.layouts.base import summary
 from ldr.data.layouts.classes import class_odds
+from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.format import Model
@@ -36,7 +37,7 @@ class Scores(NamedTuple):
 
 def in_units_of(model: Model, table: Table) -> Model:
     """The model, where tasks that it lacks have any units of their own from the training rows."""
-    examples = model.schema.layout.examples(table)
+    examples = model.schema.examples(table)
     examples = examples.where(examples.for_training)
     new = examples.where(model.example_numbers(examples) < 0) if len(examples) else examples
     if not len(new):
@@ -73,12 +74,28 @@ def score(
     progress: Progress | None = None,
 ) -> Scores:
     """`split` and `in_sample` only describe the examples."""
+    return summarised(model.schema, scored_rows(model, examples, progress), split, in_sample)
+
+
+def scored_rows(
+    model: ModelState, examples: Examples, progress: Progress | None = None
+) -> pd.DataFrame:
+    """The `rows` of `Scores`."""
     classes, examples = model.schema.layout.exclusive, examples.spelt_as(model.tasks.index)
     rows = (_classified if classes else _predicted)(model, examples, progress)
+    places, ids = pd.factorize(rows["task"])
+    return rows.assign(training_rows=model.tasks["rows"].reindex(ids, fill_value=0).array[places])
+
+
+def summarised(schema: Schema, rows: pd.DataFrame, split: str, in_sample: bool) -> Scores:
+    """Of `scored_rows`, which may be those of several folds' models."""
     by_task = rows.groupby("task", sort=False).agg(
-        rows=("label", "size"), known_task=("known_task", "first"), log_loss=("log_loss", "mean")
+        rows=("label", "size"),
+        training_rows=("training_rows", "mean"),
+        known_task=("known_task", "all"),
+        log_loss=("log_loss", "mean"),
     )
-    by_task.insert(1, "training_rows", model.tasks["rows"].reindex(by_task.index, fill_value=0))
+    by_task["training_rows"] = by_task["training_rows"].round().astype(int)
     overall: dict[str, Any] = {
         "log_loss": float(rows["log_loss"].mean()),
         "split": split,
@@ -87,20 +104,20 @@ def score(
         "tasks": len(by_task),
         "unknown_tasks": int((~by_task["known_task"]).sum()),
     }
-    if groups := model.schema.groups:
+    if groups := schema.groups:
         overall["unknown_levels"] = {
             group.name: int((rows[group_key(i)] < 0).sum()) for i, group in enumerate(groups)
         }
-    if classes:
+    if schema.layout.exclusive:
         added = {"accuracy": float(rows["label"].mean())}
         by_task["accuracy"] = rows["label"].groupby(rows["task"]).mean()
     else:
         if "weight" in rows:
             weighted = np.average(rows["log_loss"], weights=rows["weight"])
             overall["weighted_log_loss"] = float(weighted)
-        added, columns = model.schema.likelihood.scores(rows)
+        added, columns = schema.likelihood.scores(rows)
         by_task = by_task.assign(**columns)
-        if misfit := model.schema.likelihood.misfit(rows):
+        if misfit := schema.likelihood.misfit(rows):
             log.warning(misfit)
     return Scores(overall | added, by_task.reset_index(), rows)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from torch import nn
@@ -19,6 +19,9 @@ from ldr.fitted.state import ModelState
 from ldr.likelihoods.extras import group_key
 from ldr.locks import locked
 from ldr.progress import Progress
+
+if TYPE_CHECKING:
+    from ldr.fitted.explanation import Explanation
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,6 +73,16 @@ class FittedModel(ModelState):
         ids, _ = layout.chosen(self.tasks.index, tasks)
         values = layout.predict_tasks(self.predictor, query, ids)
         return _indexed_like(pd.DataFrame(values.T, columns=ids), frame)
+
+    def explain(self, frame: Source, seed: int = 0) -> "Explanation":
+        """Which features matter and which way, and which tasks differ, with 90% intervals.
+
+        Effects are averaged over the rows of the frame, so the training rows are the usual choice.
+        """
+        from ldr.fitted.explanation import Explanation  # whose figures are slow to import
+
+        table = self.schema.read(frame)
+        return Explanation(replace(self, schema=self.schema.for_table(table)), table, seed)
 
     @property
     def group_effects(self) -> pd.DataFrame:

@@ -55,7 +55,7 @@ class ModelState:
 
     def examples(self, table: Table) -> Examples:
         """The table's labelled cells. A task that the model knows takes its spelling of the id."""
-        return self.schema.layout.examples(table).spelt_as(self.tasks.index)
+        return self.schema.examples(table).spelt_as(self.tasks.index)
 
     def example_numbers(self, examples: Examples) -> Indices:
         """The number of each example's task, or -1 if the model lacks it."""

@@ -82,9 +82,10 @@ class Likelihood(ABC):
     """Whether its labels are more or less of something, and not only different."""
     scores_cdf: ClassVar[bool] = False
     """Whether its scores and calibration need `cdf` at each label."""
-    logit_name: ClassVar[str] = "logits"
-    logit_unit: ClassVar[str] = ""
-    """What the report calls z, and what it adds where z is divided by the root of `dispersion`."""
+    logit_name: ClassVar[str] = "log odds"
+    """What z is, once it is multiplied by `logit_scale`."""
+    ratio_name: ClassVar[str | None] = "odds ratio"
+    """What the exponential of a change in that is called, if it is a logarithm."""
     metric: ClassVar[str] = "rmse"
     """The score that is compared with the baselines', beside the log loss."""
     pseudo_labels: ClassVar[tuple[float, ...]] = ()
@@ -180,6 +181,20 @@ class Likelihood(ABC):
     def logit_scale(self) -> float:
         """One logit, in the units that `logit_name` names."""
         return 1.0
+
+    @property
+    def logit_centre(self) -> float:
+        """A logit of zero, in the same units."""
+        return 0.0
+
+    @property
+    def rising(self) -> str:
+        """What rises with z, as a report words it."""
+        return self.prediction
+
+    def contrasts(self) -> dict[str, np.ndarray]:
+        """By name, the combinations of a task's logits that have a meaning. One has no name."""
+        return {"": np.ones(1)}
 
     def base_rate(self, labels: np.ndarray, extras: Extras = NO_EXTRAS) -> float:
         """The weighted mean of these encoded labels and the `pseudo_labels`."""

@@ -47,6 +47,19 @@ class Categorical(Levels):
         return "the most probable class"
 
     @property
+    def rising(self) -> str:
+        return f"the chance of a class, against that of {self.levels[self._commonest]!r}"
+
+    def contrasts(self) -> dict[str, np.ndarray]:
+        """Each other class against the commonest."""
+        each, reference = np.eye(self.outputs), self._commonest
+        return {x: each[i] - each[reference] for i, x in enumerate(self.levels) if i != reference}
+
+    @property
+    def _commonest(self) -> int:
+        return int(np.argmax(self.shares))
+
+    @property
     def base_logits(self) -> np.ndarray:
         """Those that give the classes their `shares`. They add up to zero."""
         return np.log(self.shares) - np.log(self.shares).mean()

@@ -32,7 +32,7 @@ class Gaussian(WithScikitLearn):
     scale: float = 1.0
 
     name, quadratic, training_steps = "gaussian", True, 2400
-    logit_name, logit_unit = "predictions", ", here in units of the noise"
+    logit_name, ratio_name = "the label's units", None
     without_signal: ClassVar = {"noise": 1.0}
     saved_as: ClassVar[tuple[str, str] | None] = "real", "NumericLabel"
 
@@ -59,6 +59,14 @@ class Gaussian(WithScikitLearn):
     @property
     def logit_scale(self) -> float:
         return self.scale
+
+    @property
+    def logit_centre(self) -> float:
+        return self.centre
+
+    @property
+    def rising(self) -> str:
+        return "the typical value"
 
     def describe(self, labels: np.ndarray) -> str:
         return f"Gaussian; mean {self.centre:.4g}, s.d. {self.scale:.4g}"

@@ -71,6 +71,10 @@ class Ordinal(Levels):
     def prediction(self) -> str:
         return "the most probable level"
 
+    @property
+    def rising(self) -> str:
+        return f"the chance of a higher level, from {self.levels[0]!r} up to {self.levels[-1]!r}"
+
     def named(self, column: str, values: np.ndarray) -> np.ndarray:
         return super().named("prediction" if column in ("lower", "upper") else column, values)
 

@@ -33,7 +33,8 @@ class Poisson(Likelihood):
     exposure: float = 1.0
     """A typical one. Exposures count in units of it, so that logits stay near those of counts."""
 
-    name, takes, logit_name, guesses = "poisson", "exposure", "log rates", True
+    name, takes, guesses = "poisson", "exposure", True
+    logit_name, ratio_name = "log rate", "rate ratio"
     trust_radius = 4.0  # Newton's method raises a log rate that is too low by about the count
 
     @classmethod
@@ -48,6 +49,10 @@ class Poisson(Likelihood):
 
     def supports(self, labels: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
         return is_count(labels)
+
+    @property
+    def logit_centre(self) -> float:
+        return -math.log(self.exposure)
 
     def base_logit(self, labels: np.ndarray, extras: Extras = NO_EXTRAS) -> float:
         exposure = np.asarray(extras.get("exposure", self.exposure)) / self.exposure

@@ -41,7 +41,8 @@ class Times(Likelihood):
     """The share of the training labels that were not censored."""
 
     title: ClassVar[str]
-    takes, metric, logit_name, scores_cdf = "event", "concordance", "log labels", True
+    takes, metric, scores_cdf = "event", "concordance", True
+    logit_name, ratio_name = "log units", "ratio of medians"
     without_signal: ClassVar = {"noise": 1.0}
 
     @property
@@ -90,6 +91,10 @@ class Times(Likelihood):
     @property
     def logit_scale(self) -> float:
         return self.scale
+
+    @property
+    def logit_centre(self) -> float:
+        return self.centre
 
     def describe(self, labels: np.ndarray) -> str:
         return self.title + f"; {1 - self.events:.1%} censored" * (self.events < 1)

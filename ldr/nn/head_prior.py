@@ -10,6 +10,7 @@ from ldr.settings import check_values
 
 # How far heads differ, as the s.d. of a logit: on the features, the direct inputs, the intercept.
 _GROUP_MEDIANS = (1.0, 0.5, 1.0)
+_NO_SCALE = -30.0  # a logarithm so low that the evidence has no gradient to raise it by
 
 
 class HeadPrior(nn.Module):
@@ -22,6 +23,7 @@ class HeadPrior(nn.Module):
     Args:
         columns: The table column behind each direct input.
         intercept: The centre of the prior on the heads' mean intercept.
+        fixed: The places of the weights that do not differ between tasks.
     """
 
     groups: Tensor
@@ -38,10 +40,11 @@ class HeadPrior(nn.Module):
         columns: tuple[int, ...] = (),
         covariance: str = "diagonal",
         intercept: float = 0.0,
+        fixed: tuple[int, ...] = (),
     ) -> None:
         super().__init__()
         check_values(covariance=covariance)
-        self.intercept, self.priors = intercept, likelihood.parameters
+        self.intercept, self.priors, self.fixed = intercept, likelihood.parameters, fixed
         groups = torch.tensor([0] * features + [1] * len(columns) + [2])
         unit, size = torch.tensor([features, len(set(columns)), 1])[groups].rsqrt(), len(groups)
         unit[-1] = likelihood.intercept_spread
@@ -65,10 +68,12 @@ class HeadPrior(nn.Module):
     def _head_blocks(self, covariance: str) -> dict[str, Block]:
         """Every scale here is a logarithm."""
         size, medians = len(self._unit), torch.tensor(_GROUP_MEDIANS)
+        log_scales = self._unit.log()
+        log_scales[list(self.fixed)] = _NO_SCALE
         blocks = {
             "head.mean": Block(tuple(self._typical_head.shape), 0.4 * self._unit),
             "head.mean_scales": Block((3,), 1.0, optimisable=False),
-            "head.scales": Block((size,), 0.7, self._unit.log()),
+            "head.scales": Block((size,), 0.7, log_scales),
             "head.group_scales": Block((3,), 1.5, medians.log(), optimisable=False),
         }
         if covariance == "full":

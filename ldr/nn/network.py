@@ -36,6 +36,8 @@ class Network:
     effects: Effects = field(default_factory=Effects)
     selected: tuple[int, ...] = ()
     """The places of the direct inputs, unless they are the first."""
+    fixed: tuple[int, ...] = ()
+    """The places in a head of the weights that are the same in every task."""
 
     def __post_init__(self) -> None:
         self.sharing.check(self.encoder, self.likelihood)
@@ -46,6 +48,7 @@ class Network:
         names = {"likelihood": self.likelihood.name, "sharing": self.sharing.name}
         saved = {**sizes, "direct": self.direct, **names, "backbone": self.encoder.to_json()}
         saved |= {"effects": self.effects.to_json()} if self.effects else {}
+        saved |= {"fixed": list(self.fixed)} if self.fixed else {}
         return saved | ({"selected": list(self.selected)} if self.selected else {})
 
     @classmethod
@@ -62,8 +65,11 @@ class Network:
 
     def laid_out_as(self, saved: dict[str, Any]) -> "Network":
         """With the direct inputs and the effects of what `to_json` wrote."""
-        effects, selected = Effects.from_json(saved.get("effects")), saved.get("selected", ())
-        return replace(self, direct=saved["direct"], effects=effects, selected=tuple(selected))
+        effects = Effects.from_json(saved.get("effects"))
+        selected, fixed = (tuple(saved.get(name, ())) for name in ("selected", "fixed"))
+        return replace(
+            self, direct=saved["direct"], effects=effects, selected=selected, fixed=fixed
+        )
 
     def inferring(self, **changes: Any) -> "Network":
         """With these fields of its `inference` changed."""

@@ -38,7 +38,7 @@ class ModelPrior(Blocks):
         encoder, sharing = network.encoder, network.sharing
         direct = tuple(columns[place] for place in network.direct_places)
         head = sharing.head_prior(
-            network.likelihood, encoder.features, direct, covariance, intercept
+            network.likelihood, encoder.features, direct, covariance, intercept, network.fixed
         )
         blocks = encoder.blocks(len(set(columns)), sharing.copies(tasks))
         blocks |= head.blocks | sharing.blocks()

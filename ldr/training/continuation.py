@@ -70,6 +70,7 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
     numeric = {column_key(f.name) for f in schema.features if isinstance(f, Numeric)}
     texts = {column_key(f.name) for f in schema.features if isinstance(f, Text)}
     groups = {column_key(group.name) for group in schema.groups}
+    slopes = used if schema.slopes is None else set(map(column_key, schema.slopes))
     positive = [getattr(schema.likelihood, "positive", "")]
     wanted = spelt([settings.positive]) if settings.positive else positive
     arrays = [feature for feature in schema.features if isinstance(feature, ArrayInput)]
@@ -79,6 +80,7 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         "data.ignore": (used | groups) & named("ignore"),
         "data.categorical": (numeric | texts) & named("categorical"),
         "data.groups": settings.groups and named("groups") != groups,
+        "data.slopes": settings.slopes is not None and named("slopes") != slopes,
         "data.text": named("text") - texts,
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
         "data.positive": places(positive, wanted, level_keys)[0] < 0,
@@ -112,7 +114,8 @@ def network(
     encoder, direct = copy.deepcopy(earlier.network.encoder), earlier.network.direct
     effects = replace(earlier.network.effects, levels=schema.level_counts)
     sharing = sharing_named(settings.sharing, settings.deviation)
-    found = Network(encoder, direct, inference, sharing, effects, earlier.network.selected)
+    places = earlier.network.selected, earlier.network.fixed
+    found = Network(encoder, direct, inference, sharing, effects, *places)
     for each in (earlier.network, found):
         each.sharing.require_shared("init")
     kept = {"hidden": encoder.hidden, "features": encoder.features, "backbone": encoder.kind}

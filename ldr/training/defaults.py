@@ -12,6 +12,7 @@ from ldr.data.dataset import TaskDataset
 from ldr.data.encoding.packed import PackedInput
 from ldr.data.io.arrays import INPUTS
 from ldr.data.io.loaders import LoadedRows
+from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.inference.heads import HeadInference
 from ldr.nn.effects import Effects
@@ -53,7 +54,22 @@ def network(dataset: TaskDataset, inference: HeadInference, settings: ModuleSett
         sharing.require_shared("data.groups")
     selected = () if places == tuple(range(direct)) else places
     bare = Network(encoder, direct, inference, sharing, selected=selected)
-    return replace(bare, effects=_effects(dataset, bare, settings.grids))
+    fixed = _fixed(dataset.schema, bare)
+    return replace(bare, effects=_effects(dataset, bare, settings.grids), fixed=fixed)
+
+
+def _fixed(schema: Schema, network: Network) -> tuple[int, ...]:
+    """The places in a head of the inputs whose features `data.slopes` leaves out."""
+    if schema.slopes is None:
+        return ()
+    network.sharing.require_shared("data.slopes")
+    if network.features:
+        raise LDRError(
+            "data.slopes needs model=linear, because through an LDR every feature's effect can "
+            "differ between tasks."
+        )
+    names = (schema.features[schema.owners[place]].name for place in network.direct_places)
+    return tuple(place for place, name in enumerate(names) if name not in schema.slopes)
 
 
 def _encoder(dataset: TaskDataset, sharing: Sharing, settings: ModuleSettings) -> Encoder:

@@ -87,7 +87,7 @@ class _Chunks:
             else:
                 table, classes = read_samples({"test": given}), schema.layout.classes and "label"
                 schema = schema.with_layout(layout_of(split="", classes=classes))
-            splits = schema.layout.examples(table).by_split() if self.split else {}
+            splits = schema.examples(table).by_split() if self.split else {}
         if self.split is None:
             parts = _parts(np.arange(len(table)), schema, self.context)
             return [Rows(schema, table.where(part)) for part in parts if part.any()]

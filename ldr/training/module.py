@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from ldr.errors import LDRError
+from ldr.fitted.convergence import Convergence, convergence
 from ldr.fitted.model import FittedModel
 from ldr.nn.encoders import check_backbone
 from ldr.nn.network import Network
@@ -40,6 +41,8 @@ class LDRModule(LightningModule):
     With `hyperposterior="point"` it is an ordinary module, which takes your optimiser.
     """
 
+    convergence: Convergence | None = None
+    """After `Trainer.fit`, the check of the sampler, if it kept enough draws for one."""
     _stepping: Stepping | None = None
 
     @takes(ModuleSettings)
@@ -195,11 +198,15 @@ class LDRModule(LightningModule):
         self._solve_heads(self._training_data)
 
     def on_fit_end(self) -> None:
-        """Resumed from its last step, a run never starts training, and so never ends it."""
+        """Check that the sampler has converged."""
+        # Resumed from its last step, a run never starts training, and so never ends it.
         if self._stage.needs_heads:
             home = self.device  # by now Lightning has moved it to the CPU
             self.to(self.trainer.strategy.root_device)._solve_heads(self._training_data)
             self.to(home)
+        self.convergence = check = convergence(self.fitted, self._training_data.dataset.train)
+        if check and check.warning and self.trainer.is_global_zero:
+            log.warning(check.warning)
 
     def validation_step(self, batch: HeldOut | feeding.Scored, batch_idx: int = 0) -> None:
         """While fitting this scores the current weights alone, and afterwards the whole model."""

@@ -61,7 +61,7 @@ class Numeric:
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
         """Fill `out`. It returns a warning, if the values call for one."""
-        values = self._values(table, column)
+        values = self.values(table, column)
         inputs = [compress((values - self.centre) / self.scale)]
         if self.knots:
             inputs.append(np.interp(values, self.knots[0], self.knots[1]))
@@ -74,7 +74,8 @@ class Numeric:
         extent = self.extent or (self.centre - reach, self.centre + reach)
         return out_of_range(far_outside(values, *extent))
 
-    def _values(self, table: Table, column: str) -> Array:
+    def values(self, table: Table, column: str) -> Array:
+        """In the column's own units, or in days. NaN is a missing one."""
         if self.date_format:
             return times.days(table, column, self.date_format)
         problem = "is not a number, as it was in training."

@@ -200,6 +200,10 @@ class Layout(ABC):
         ids = table.text(self.task_column(table))
         return pd.Index(ids[ids != ""].unique(), dtype=str)
 
+    def has_labels(self, table: Table) -> bool:
+        """Whether it has the columns that `examples` needs."""
+        return bool(table.find(self.task) and table.find(self.label))
+
     def examples(self, table: Table) -> Examples:
         """The table's labelled cells, apart from those that count for nothing."""
         table, rows, tasks, labels = self._cells(table)
@@ -233,6 +237,20 @@ class Layout(ABC):
     def describe(self, likelihood: str) -> str:
         """A phrase for the summary of a run, from that of its likelihood."""
         return f"{self.label!r} is {likelihood}"
+
+    @property
+    def outcome(self) -> str:
+        """What is predicted, by the names that the table gives it."""
+        return repr(self.label)
+
+    @property
+    def tasks_are(self) -> str:
+        """What the tasks are, as a report words it."""
+        return f"the values of {self.task!r}"
+
+    def predicted(self, likelihood: Likelihood) -> str:
+        """What a prediction is, as a report words it."""
+        return likelihood.prediction
 
     def chosen(self, known: pd.Index, tasks: Any) -> tuple[pd.Index, Indices]:
         """The ids of the `tasks`, by default all, and their places among the `known` or -1."""

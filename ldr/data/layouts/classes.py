@@ -16,6 +16,7 @@ from ldr.data.layouts.base import Cells, Layout, Query, mean, shown, summary
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
 from ldr.likelihoods import AUTO, likelihood_class
+from ldr.likelihoods.base import Likelihood
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.predictor import Predictor, slices
 from ldr.progress import Progress
@@ -86,6 +87,17 @@ class Classes(Layout):
 
     def describe(self, likelihood: str) -> str:
         return f"each class in {self.classes!r} is a task, against the other classes"
+
+    @property
+    def outcome(self) -> str:
+        return repr(self.classes)
+
+    @property
+    def tasks_are(self) -> str:
+        return "the classes"
+
+    def predicted(self, likelihood: Likelihood) -> str:
+        return "the most probable class"
 
     def chosen(self, known: pd.Index, tasks: Any) -> tuple[pd.Index, Indices]:
         ids, numbers = super().chosen(known, tasks)

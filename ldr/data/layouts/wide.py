@@ -46,6 +46,9 @@ class Wide(Layout):
     def named_tasks(self, table: Table) -> pd.Index:
         return pd.Index([*self._columns(table.unpacked(self.labels))], dtype=str)
 
+    def has_labels(self, table: Table) -> bool:
+        return bool(len(self.named_tasks(table)))
+
     def check(self, settings: DataSettings, holdout: pd.Index) -> None:
         if self.event:
             raise LDRError(
@@ -55,6 +58,14 @@ class Wide(Layout):
 
     def describe(self, likelihood: str) -> str:
         return f"each of {listing(self.labels, 3)} is {likelihood}"
+
+    @property
+    def outcome(self) -> str:
+        return f"each of {listing(self.labels, 3)}"
+
+    @property
+    def tasks_are(self) -> str:
+        return "the label columns"
 
     def predict(
         self, predictor: Predictor, query: Query, progress: Progress | None

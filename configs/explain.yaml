@@ -1,0 +1,3 @@
+defaults:
+  - explain_schema
+  - _self_

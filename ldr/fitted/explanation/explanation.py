@@ -1,0 +1,218 @@
+"""An explanation as its user sees it."""
+
+import logging
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from ldr.data import values
+from ldr.data.examples import Examples
+from ldr.data.table import Table
+from ldr.errors import LDRError, check_seed, counted, listing
+from ldr.fitted.convergence import convergence
+from ldr.fitted.explanation import coefficients, report
+from ldr.fitted.explanation.coefficients import MixedModel
+from ldr.fitted.explanation.collinearity import collinear
+from ldr.fitted.explanation.columns import Column, columns_of
+from ldr.fitted.explanation.contributions import contributions
+from ldr.fitted.explanation.features import FeatureEffects, affordable_rows, feature_effects
+from ldr.fitted.explanation.tasks import task_effects, variances
+from ldr.fitted.explanation.typical import TypicalTask
+from ldr.fitted.state import ModelState
+from ldr.progress import Progress
+from ldr.ragged.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+_FEWEST_ROWS, _MOST_ROWS, _INPUT_NUMBERS = 10, 4096, 1 << 24
+_MOST_ROWS_OF_A_BACKBONE = 256
+_TRAINING_NUMBERS, _FEWEST_INPUTS = 1 << 23, 128
+
+
+class Explanation:
+    """Tables that are each worked out when first read. They show associations, and not causes.
+
+    An `effect` is a change in `unit`, and `lower` and `upper` are the ends of its 90% posterior
+    interval. Where the unit is a logarithm, `ratio`, `ratio_lower` and `ratio_upper` give the
+    same as an odds ratio, a rate ratio or a ratio of medians. With `categorical` every table has
+    a row for each `class`, which is set against the commonest one.
+    """
+
+    def __init__(
+        self, model: ModelState, table: Table, seed: int = 0, progress: Progress | None = None
+    ) -> None:
+        check_seed(seed)
+        model.network.sharing.require_shared("An explanation")
+        if model.schema.layout.exclusive:
+            raise LDRError(
+                "With data.classes each class is a task, so there is no outcome for features and "
+                "tasks to raise or lower. Train with data.label and likelihood=categorical."
+            )
+        self.model, self.table, self._seed, self._progress = model, table, seed, progress
+        self.typical = TypicalTask(model, lambda: self._training_rows)
+
+    def __repr__(self) -> str:
+        return f"Explanation(outcome={self.model.schema.layout.outcome}, unit={self.unit!r})"
+
+    @property
+    def unit(self) -> str:
+        """Of every effect."""
+        if self.typical.standardised:
+            return "standard deviations of each label"
+        return self.model.schema.likelihood.logit_name
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the figures. They are logged as soon as any effect is worked out."""
+        model, found = self.model, list[str]()
+        check = self._training_rows and convergence(model, self._training_rows)
+        if check and check.warning:
+            found.append(check.warning)
+        if not self.typical.sampled:
+            found.append(
+                "This model has too few draws of its shared weights to show their error. The "
+                "intervals take its variances and any network as known, so they may be too narrow."
+            )
+        if (own := getattr(model.schema.likelihood, "own", None)) and not self.typical.standardised:
+            found.append(
+                f"The labels of {listing(own)} have units of their own, so the effects of these "
+                "tasks cannot be compared with those of others."
+            )
+        for warning in found:
+            log.warning(warning)
+        return found
+
+    @cached_property
+    def features(self) -> pd.DataFrame:
+        """For each `feature`, the most important first.
+
+        Its `importance` is the standard deviation by which it moves a row's logit, in all tasks and
+        with all its interactions. Its `effect` is that of the `contrast`, such as "per 10", in a
+        typical task, and `between_task_sd` is the standard deviation of that effect over tasks.
+        """
+        return self._with_ratios(self._effects.features)
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """Each `feature`'s `effect` at some of its `value`s, against its mean effect."""
+        return self._with_ratios(self._effects.curves)
+
+    @cached_property
+    def correlated(self) -> pd.DataFrame:
+        """Each `feature` of which the others explain over 80% (`r_squared`), and the `closest`."""
+        return collinear(self._columns, self.inputs)
+
+    @cached_property
+    def tasks(self) -> pd.DataFrame:
+        """Each `task`'s `effect` against the average task, were all given the same rows.
+
+        The highest has the `rank` 1, and `rank_lower` and `rank_upper` are a 90% interval.
+        """
+        return self._with_ratios(task_effects(self.typical, self._common_rows, self._seed))
+
+    @cached_property
+    def variance(self) -> pd.DataFrame:
+        """By `source`, the `sd` and the `variance` that it adds to the logits.
+
+        The sources are the tasks, each further grouping, the features in a typical task, how their
+        effects differ by task, and any noise.
+        """
+        return variances(self.typical, self._common_rows)
+
+    @cached_property
+    def mixed_model(self) -> MixedModel | None:
+        """For a linear model, its `coefficients` and variance `components`. Otherwise `None`."""
+        linear = coefficients.is_linear(self.model.network)
+        return coefficients.mixed_model(self.typical) if linear else None
+
+    def contributions(self, row: int | None = None, task: Any = None) -> pd.DataFrame:
+        """The parts of the logit of the row at this position. Their `effect`s add up to it.
+
+        Their `kind` is the `start`, a `feature`, the `task` or a `group`. The row is by default
+        the first with a label. The task is by default the row's own, or a wide table's first.
+        """
+        one, name, number = self.one_row(row, task)
+        return self._with_ratios(contributions(self.typical, one, name, number))
+
+    def report(self, row: int | None = None, task: Any = None) -> str:
+        """All of this as one page of HTML, with the `contributions` of that row."""
+        return report.render(self, row, task)
+
+    def one_row(self, row: int | None, task: Any = None) -> tuple[Table, str, int]:
+        """The row at this position as a table; and its task's id and number, or -1 if it is new."""
+        if row is None:
+            row = int(self.table.frame.index.get_indexer(self._finished.frame.index[:1])[0])
+        if not -len(self.table) <= row < len(self.table):
+            rows = counted(len(self.table), "row")
+            raise LDRError(f"{self.table.source} has {rows}, so that row is not among them.")
+        one = self.table.where(np.arange(len(self.table)) == row % len(self.table))
+        layout, known = self.model.schema.layout, self.model.tasks.index
+        if task is None:
+            task = known[0] if layout.shares_rows else layout.task_ids(one).iloc[0]
+        ids, numbers = layout.chosen(known, values.spell(task))
+        return one, str(ids[0]), int(numbers[0])
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """Those of the rows that effects are averaged over."""
+        return self.model.schema.inputs(self._sample)
+
+    @cached_property
+    def _examples(self) -> Examples | None:
+        labelled = self.model.schema.layout.has_labels(self.table)
+        return (self.model.examples(self.table) or None) if labelled else None
+
+    @property
+    def _finished(self) -> Table:
+        """The rows that have labels, if any have, since the others may lack more than that."""
+        return self._examples.table if self._examples else self.table
+
+    @cached_property
+    def _training_rows(self) -> Tasks | None:
+        """Those of the model's tasks: all of each, but of a sample of tasks if there are many."""
+        if not (examples := self._examples):
+            return None
+        numbers, count = self.model.example_numbers(examples), len(self.model.tasks)
+        if not (known := examples.for_training & (numbers >= 0)).any():
+            return None
+        places = np.random.default_rng(self._seed).permutation(count)[numbers]
+        most = _TRAINING_NUMBERS // max(self.model.network.inputs, _FEWEST_INPUTS)
+        kept = known & (places <= np.searchsorted(np.bincount(places[known]).cumsum(), most))
+        return self.model.schema.tasks(examples.where(kept), numbers[kept], count, warn=False)
+
+    @cached_property
+    def _sample(self) -> Table:
+        table, _ = self._finished, self.warnings
+        if len(table) < min(_FEWEST_ROWS, self.model.tasks["rows"].sum()):
+            raise LDRError(
+                f"Effects are averaged over rows, and {table.source} has only {len(table)}. Give "
+                "the rows that the model was trained on. One row has only its contributions."
+            )
+        most = np.clip(
+            _INPUT_NUMBERS // max(self.model.network.inputs, 1), _FEWEST_ROWS, _MOST_ROWS
+        )
+        return table.where(np.random.default_rng(self._seed).permutation(len(table)) < most)
+
+    @cached_property
+    def _common_rows(self) -> Tensor:
+        """In a random order."""
+        most = max(affordable_rows(self.typical) // 16, _FEWEST_ROWS)
+        most = most if self.model.network.encoder.pure else min(most, _MOST_ROWS_OF_A_BACKBONE)
+        return self.inputs[np.random.default_rng(self._seed).permutation(len(self.inputs))[:most]]
+
+    @cached_property
+    def _columns(self) -> list[Column]:
+        return list(columns_of(self.model.schema, self._sample))
+
+    @cached_property
+    def _effects(self) -> FeatureEffects:
+        return feature_effects(self.typical, self._columns, self.inputs, self._progress)
+
+    def _with_ratios(self, frame: pd.DataFrame) -> pd.DataFrame:
+        if not self.model.schema.likelihood.ratio_name:
+            return frame
+        names = {"ratio": "effect", "ratio_lower": "lower", "ratio_upper": "upper"}
+        return frame.assign(**{k: np.exp(frame[x].astype(float)) for k, x in names.items()})
