@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Added to a command that has the word, because at full size some take minutes.
 BRIEF = {
     "train": ["trainer.max_steps=3", "model.hidden=4"],
+    "validate": ["trainer.max_steps=3", "model.hidden=4", "folds=2"],
     "bounds": ["repeats=8", "particles=16"],
     "curves": ["repeats=2"],
     "experiment=ldr_network": ["n=[2]", "m=[3,10]", "network=[1,1,1]"],
@@ -30,6 +31,8 @@ def test_a_page(page):
         assert (page.parent / link).exists(), link
 
     table().to_csv("tasks.csv", index=False)
+    dates = np.datetime64("2024-01-01") + np.arange(240) % 20 * 7
+    table().drop(columns="split").assign(date=dates).to_csv("visits.csv", index=False)
     table(seed=1).to_csv("new_rows.csv", index=False)
     table(tasks=14).to_csv("all_rows.csv", index=False)
     names = {"task": "hospital", "label": "died", "x2": "age (years)"}

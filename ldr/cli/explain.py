@@ -75,7 +75,8 @@ def _learned_from(run: Path, data: TrainingRows) -> TrainingRows:
 def _summarise(found: Explanation) -> None:
     effects, schema, name = report.Effects.of(found), found.model.schema, found.typical.classes[0]
     of_class = f", for {name!r}" if name else ""
-    terminal.item("Outcome", f"{schema.layout.outcome}: {schema.likelihood.rising}{of_class}")
+    rising = f"{schema.likelihood.rising}{of_class}"
+    terminal.item("Outcome", f"{schema.layout.outcome}; effects are on {rising}")
     features = report.by_class(found.features, name).head(_TOLD_FEATURES).to_dict("records")
     for number, row in enumerate(features):
         words = listing([row["feature"]])

@@ -38,7 +38,8 @@ def write(out: Path, texts: dict[str, str]) -> None:
     for name, text in texts.items():
         write_text(out / name, text)
     *others, last = (name for name in texts if name != REPORT)
-    terminal.item("Wrote", f"{out / REPORT}, with {', '.join(others)} and {last} beside it")
+    terminal.item("Wrote", f"{out / REPORT}, and beside it")
+    terminal.paragraph("", f"{', '.join(others)} and {last}")
 
 
 def summarise(comparison: Comparison) -> None:

@@ -198,7 +198,7 @@ def _checked(config: Train, topology: launcher.Topology) -> Train:
 
 
 def _module(config: Train, backbone: nn.Module | str | None) -> LDRModule:
-    settings = fitting.module_settings(config) | {"backbone": backbone}
+    settings: dict[str, Any] = fitting.module_settings(config) | {"backbone": backbone}
     return LDRModule(cuda_graphs=config.trainer.cuda_graphs, **settings)
 
 

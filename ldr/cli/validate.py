@@ -1,12 +1,11 @@
 """`ldr validate`."""
 
-from dataclasses import asdict
-
 from ldr.cli import fitting, inputs, reports, summary, terminal
 from ldr.cli.folders import output_path
 from ldr.cli.settings import Validate
-from ldr.settings import FoldSettings, check, values
+from ldr.settings import check
 from ldr.training.cross_validation import CrossValidation
+from ldr.training.module import LDRModule
 
 _PREDICTIONS = "predictions.csv"
 _OUTPUTS = reports.OF_SCORES | {_PREDICTIONS: "row,task,fold,"}
@@ -18,9 +17,9 @@ def run(config: Validate) -> None:
     out = output_path(config.out, "validate")
     reports.check(out, _OUTPUTS, config.overwrite, getattr(config.data, "path", None))
     table, settings, _ = fitting.data_settings(config)
-    settings |= fitting.module_settings(config) | asdict(config.trainer)
-    settings["backbone"] = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
-    plan = CrossValidation(table, **settings, **values(config, FoldSettings))
+    backbone = inputs.backbone(config.model.backbone, "model.backbone", config.seed)
+    module = LDRModule(**fitting.module_settings(config) | {"backbone": backbone})
+    plan = CrossValidation(table, settings, module, config, config.trainer)
     summary.data(plan.dataset, fitting.SOURCES.get(config.data.name))
     terminal.paragraph("Folds", plan.description)
     with terminal.progress_bars() as bar:

@@ -23,6 +23,7 @@ from ldr.wording import number
 _FEWEST_TRAINING_ROWS = 10
 _FALSE_DISCOVERIES, _FEWEST_TESTED_ROWS = 0.1, 5
 _WITHOUT_SHARING = ("base_rate", "pooled", "separate")
+_OF_ORDER = ("auc", "concordance")
 NO_BASELINES = "baselines=false left the baselines out."
 _UNSEEN_OVERLAP = "If the model was trained on some of the scored rows, that cannot be seen here."
 
@@ -194,6 +195,9 @@ def _method(
     groups, metrics = rows["row"], dict.fromkeys(intervals.METRICS)
     if not model.schema.layout.exclusive:
         name = model.schema.likelihood.metric
+        folds = rows.get("fold", np.zeros(len(rows)))
+        if name in _OF_ORDER and (answers.groupby(folds).nunique() == 1).all():
+            answers = 0 * answers  # a fold's base rate is lowest where its own rows are highest
         metrics[name] = intervals.METRICS[name](rows.assign(prediction=answers))
     excess = intervals.mean(losses - rows["log_loss"], groups)
     return Method(description, intervals.mean(losses, groups), excess=excess, **metrics)

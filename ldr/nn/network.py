@@ -46,7 +46,12 @@ class Network:
         """The `architecture` of a saved model."""
         sizes = {"inputs": self.inputs, "hidden": self.hidden, "features": self.features}
         names = {"likelihood": self.likelihood.name, "sharing": self.sharing.name}
-        saved = {**sizes, "direct": self.direct, **names, "backbone": self.encoder.to_json()}
+        saved: dict[str, Any] = {
+            **sizes,
+            "direct": self.direct,
+            **names,
+            "backbone": self.encoder.to_json(),
+        }
         saved |= {"effects": self.effects.to_json()} if self.effects else {}
         saved |= {"fixed": list(self.fixed)} if self.fixed else {}
         return saved | ({"selected": list(self.selected)} if self.selected else {})

@@ -1,9 +1,10 @@
 """Cross-validation: a model for each fold, which is made from that fold's training rows alone."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from ldr.evaluation.scores import Scores, scored_rows, summarised
 from ldr.fitted.convergence import Convergence
 from ldr.fitted.model import FittedModel
 from ldr.progress import Progress
-from ldr.settings import DataSettings, FoldSettings, ModuleSettings, TrainerSettings, check
+from ldr.settings import FoldSettings, TrainerSettings, check
 from ldr.training import plain
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -75,15 +76,30 @@ class Validation:
         return report.render(*given, "", self._description, notes)
 
 
-def validate(table: Source, **settings: Any) -> Validation:
+def validate(
+    table: Source,
+    module: LDRModule | None = None,
+    *,
+    folds: int = FoldSettings.folds,
+    by: str = FoldSettings.by,
+    baselines: bool = FoldSettings.baselines,
+    max_steps: int | None = TrainerSettings.max_steps,
+    accelerator: str = TrainerSettings.accelerator,
+    **settings: Any,
+) -> Validation:
     """Cross-validate a model of this table, beside the usual methods.
 
     Args:
-        table: As `TaskDataModule` takes it. Any rows whose split is `test` are left untouched.
-        settings: `folds`, `by` (rows, tasks or time) and `baselines`; those of `TaskDataModule`
-            and of `LDRModule`; and `max_steps` and `accelerator`.
+        table: As `TaskDataModule` takes it. Any rows whose split is `test` take no part.
+        module: One that has not been fitted, of which each fold trains a copy.
+        by: What a fold holds out: `rows`, `tasks`, or the rows that come next in `time`.
+        settings: Those of `TaskDataModule`.
     """
-    return CrossValidation(table, **settings).run()
+    folding = FoldSettings(folds=folds, by=by, baselines=baselines)
+    training = TrainerSettings(max_steps=max_steps, accelerator=accelerator)
+    if module is None:
+        module = LDRModule(**{key: settings[key] for key in settings.keys() & {"seed"}})
+    return CrossValidation(table, settings, module, folding, training).run()
 
 
 class _Result(NamedTuple):
@@ -95,15 +111,20 @@ class _Result(NamedTuple):
 
 
 class CrossValidation:
-    """The folds of a table, which is read and checked at once. It takes what `validate` takes."""
+    """The folds of a table, which is read and checked at once. The `data` are its settings."""
 
-    def __init__(self, table: Source, **settings: Any) -> None:
-        kinds = FoldSettings, TrainerSettings, ModuleSettings, DataSettings
-        folding, training, self._module, self._data = _divided(settings, kinds)
-        self._folding, self._training = FoldSettings(**folding), TrainerSettings(**training)
-        _check(self._folding, self._data)
-        check(self._training)
-        ModuleSettings(**self._module)
+    def __init__(
+        self,
+        table: Source,
+        data: dict[str, Any],
+        module: LDRModule,
+        folding: FoldSettings,
+        training: TrainerSettings,
+    ) -> None:
+        _check(folding, data, module)
+        check(training)
+        self._module, self._folding, self._training = module, folding, training
+        self._data = dict(data)
         self._time, self._warnings = self._data.pop("time", None), _FirstWarnings()
         with self._warnings.only():
             whole = TaskDataModule(table, **self._data)
@@ -153,7 +174,7 @@ class CrossValidation:
     def _fitted(self, fold: Fold, progress: Progress) -> tuple[FittedModel, Convergence | None]:
         """The folds agree on what a label can be, so that their losses can be added up."""
         schema, train = self.dataset.schema, self._examples.where(fold.train)
-        settings = self._data | {"decimal": None, "skip_rows": None, "split": ""}
+        settings: dict[str, Any] = self._data | {"decimal": None, "skip_rows": None, "split": ""}
         if split := schema.layout.split_column(self._table):
             ignored = self._table.matching(settings.get("ignore", ()), "Check data.ignore.")
             settings["ignore"] = [*ignored, split]
@@ -164,7 +185,7 @@ class CrossValidation:
             }
         if schema.layout.shares_rows and self._folding.by == "tasks":  # whose labels are columns
             settings["holdout_tasks"] = list(distinct(self._examples.tasks[fold.test]))
-        module = LDRModule(**self._module)
+        module = copy.deepcopy(self._module)
         model = plain.fit(module, TaskDataModule(train.table, **settings), self._training, progress)
         return replace(model, schema=replace(model.schema, time=self._time)), module.convergence
 
@@ -204,16 +225,10 @@ class CrossValidation:
         return Validation(metrics, _predictions(model, rows), compared, convergence, *given)
 
 
-def _divided(settings: dict[str, Any], kinds: tuple[type, ...]) -> list[dict[str, Any]]:
-    """Those of each class of settings. Two classes may both have one."""
-    names = [{entry.name for entry in fields(kind)} for kind in kinds]
-    if unknown := sorted(settings.keys() - set().union(*names)):
-        raise TypeError(f"validate() got an unexpected keyword argument {unknown[0]!r}")
-    return [{key: value for key, value in settings.items() if key in own} for own in names]
-
-
-def _check(folding: FoldSettings, data: dict[str, Any]) -> None:
+def _check(folding: FoldSettings, data: dict[str, Any], module: LDRModule) -> None:
     check(folding)
+    if module.has_weights:
+        raise LDRError("This module may have seen the rows that are held out. Pass a new one.")
     for key, reason in _NOT_FOR_FOLDS.items():
         if data.get(key) is not None:
             raise LDRError(reason)

@@ -96,6 +96,11 @@ class LDRModule(LightningModule):
         return self._stage.fitted
 
     @property
+    def has_weights(self) -> bool:
+        """Whether it has been fitted, or loaded from a checkpoint."""
+        return not isinstance(self._stage, NoRun)
+
+    @property
     def steady(self) -> bool:
         """While training, whether recent losses were mostly finite. It waits for the device."""
         return self._begun.loop.monitor.steady

@@ -24,7 +24,7 @@ def collinear(columns: list[Column], inputs: Tensor) -> pd.DataFrame:
     x, owners, spreads = (each[..., spreads > 1e-9] for each in (x, owners, spreads))
     found = []
     if len(set(owners)) > 1:
-        correlation = np.corrcoef(x.T)
+        correlation = np.asarray(np.corrcoef(x.T))
         for owner, explained in _explained(correlation, owners, spreads**2, len(x)).items():
             if explained > _TOO_MUCH:
                 own = correlation[owners == owner] * (owners != owner)

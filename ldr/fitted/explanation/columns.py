@@ -79,10 +79,8 @@ class Quantity(Column):
             return super().contrast(curve)
         centred = numbers - np.average(numbers, weights=shares)
         if len(numbers) == 2:
-            step, words = (
-                np.ptp(numbers),
-                f"{shown(self.values[1])} against {shown(self.values[0])}",
-            )
+            step = float(np.ptp(numbers))
+            words = f"{shown(self.values[1])} against {shown(self.values[0])}"
         else:
             step = _round(math.sqrt(np.average(centred**2, weights=shares)))
             if (numbers % 1 == 0).all():  # which move by one at least, and on a short scale by one

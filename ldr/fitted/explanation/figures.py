@@ -12,8 +12,9 @@ from ldr.fitted.explanation.estimates import Z
 from ldr.pages import BLUE, GREY, blank, label
 from ldr.wording import short
 
-NAMED_TASKS, _DRAWN_TASKS, _DRAWN_LEVELS = 40, 120, 10
+_NAMED_TASKS, DRAWN_TASKS, _DRAWN_LEVELS = 60, 120, 10
 _ROUND_RATIOS = (1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 30, 100, 1000)
+_STEPS = (1, 2, 5, 10)
 _PALE = "#dbe8f4"
 
 
@@ -45,9 +46,9 @@ def curve(points: pd.DataFrame, title: str, ratios: bool, reach: float) -> Figur
 
 def caterpillar(tasks: pd.DataFrame, title: str, ratios: bool) -> Figure:
     """Rows of `Explanation.tasks`, by rank. Of many, some are drawn at even steps of rank."""
-    named = len(tasks) <= NAMED_TASKS
-    tasks = tasks.iloc[np.unique(np.linspace(0, len(tasks) - 1, _DRAWN_TASKS).round().astype(int))]
-    height = 1 + 0.17 * max(len(tasks), 5) if named else 4.4
+    named = len(tasks) <= _NAMED_TASKS
+    tasks = tasks.iloc[np.unique(np.linspace(0, len(tasks) - 1, DRAWN_TASKS).round().astype(int))]
+    height = 1 + 0.15 * max(len(tasks), 5) if named else 4.4
     figure, axes = blank(title, "" if named else "rank", (4.8, height))
     colours = np.where((tasks["lower"] > 0) | (tasks["upper"] < 0), BLUE, GREY)
     axes.hlines(tasks["rank"], tasks["lower"], tasks["upper"], list(colours), linewidth=1)
@@ -58,7 +59,9 @@ def caterpillar(tasks: pd.DataFrame, title: str, ratios: bool) -> Figure:
         axes.set_yticks(tasks["rank"], [*map(label, tasks["task"])], parse_math=False, fontsize=9)
         axes.set_ylim(len(tasks) + 0.7, 0.3)
     else:
-        ticks = MaxNLocator(6, integer=True).tick_values(1, last := tasks["rank"].max())
+        ticks = MaxNLocator(6, steps=_STEPS, integer=True).tick_values(
+            1, last := tasks["rank"].max()
+        )
         shown_ranks = [1, *(int(rank) for rank in ticks if 1 < rank <= last)]
         axes.set_yticks(shown_ranks, [f"{rank:,}" for rank in shown_ranks])
     _mark_effects(axes.xaxis, ratios)
@@ -72,7 +75,7 @@ def _mark_values(axis: Axis, values: pd.Series) -> None:
     elif len(values) <= 3:
         axis.set_ticks(values, [*map(shown, values)])
     else:
-        axis.set_major_locator(MaxNLocator(4, integer=bool((values % 1 == 0).all())))
+        axis.set_major_locator(MaxNLocator(4, steps=_STEPS, integer=bool((values % 1 == 0).all())))
         axis.set_major_formatter(FuncFormatter(lambda x, _: shown(round(float(x), 12))))
 
 
@@ -80,7 +83,7 @@ def _mark_effects(axis: Axis, ratios: bool) -> None:
     """Logarithms are marked by the round ratios that they stand for."""
     low, high = axis.get_view_interval()
     if not ratios or high - low < 0.5:
-        axis.set_major_locator(MaxNLocator(5))
+        axis.set_major_locator(MaxNLocator(5, steps=_STEPS))
         value = np.exp if ratios else lambda x: round(x, 12)
         axis.set_major_formatter(FuncFormatter(lambda x, _: short(float(value(x)))))
         return

@@ -71,9 +71,10 @@ def on_tasks(tasks: pd.DataFrame) -> str:
     above, below = int((tasks["lower"] > 0).sum()), int((tasks["upper"] < 0).sum())
     if not above + below:
         return f"Of {counted(len(tasks), 'task')}, none is clearly above or below the average."
+    higher, lower = (f"{n:,} are" if n > 1 else f"{n or 'none'} is" for n in (above, below))
     return (
-        f"Of {counted(len(tasks), 'task')}, {above:,} {'is' if above == 1 else 'are'} clearly "
-        f"above the average and {below:,} clearly below it, once all are given the same rows."
+        f"Of {counted(len(tasks), 'task')}, {higher} clearly above the average and {lower} clearly "
+        "below it."
     )
 
 
@@ -102,6 +103,7 @@ def render(found: Explanation, row: int | None, task: Any) -> str:
         likelihood=likelihood,
         sections=[_section(found, effects, parts, x, curves) for x in classes[:_CLASSES]],
         classes=len(classes),
+        drawn_tasks=figures.DRAWN_TASKS,
         row=int(one.frame.index[0]),
         prediction=prediction if isinstance(prediction, str) else number(prediction, 4),
     )
