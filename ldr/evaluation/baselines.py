@@ -1,28 +1,25 @@
-"""The simple options, tuned by cross-validation on training rows, on the model's own inputs."""
+"""The simple options that the model is compared with, on its own inputs."""
 
 import warnings
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from threadpoolctl import threadpool_limits
 
-from ldr.evaluation.fitters import Fitter, fitter
-from ldr.evaluation.rows import FITTING_CELLS, TUNING_CELLS, Array, Rows
+from ldr.evaluation.formulas import Normal
+from ldr.evaluation.last_value import History
+from ldr.evaluation.mixed import mixed_model
+from ldr.evaluation.options import Linear, Trees
+from ldr.evaluation.rows import FITTING_CELLS, Array, Rows
+from ldr.evaluation.search import Search
+from ldr.evaluation.task_noise import losses_by_task
+from ldr.evaluation.tuning import FEWEST_PAIRS, Setting, Training
 from ldr.likelihoods.base import Likelihood
 from ldr.progress import Progress
-from ldr.ragged.tasks import Indices
-
-_FOLDS, _PROGRESS = 5, 1e-4
-_FACTORS = 4, 2  # a coarse search, and then a fine one
-_WIDEST_FOR_TREES, _MOST_OUTPUTS_FOR_TREES = 256, 10
-_MOST_CLASS_CELLS = 1 << 28
 
 
 class Baseline(NamedTuple):
@@ -34,81 +31,19 @@ class Baseline(NamedTuple):
     """As the model's `prediction`; or, for classes, the true one's probability."""
 
 
-class _Tuned(NamedTuple):
-    """A model, and what cross-validation found of it."""
-
-    model: Any
-    loss: float
-    nuisance: Array
-
-
-@dataclass(eq=False, repr=False)
-class _BaseRate(BaseEstimator):
-    """The same answer for every row. The other baselines change how it is found."""
-
-    fitter: Fitter
-
-    def fit(self, rows: Rows) -> Self:
-        self.train_ = rows
-        return self
-
-    def predict(self, rows: Rows) -> Array:
-        return self.fitter.constant(self.train_, rows)
-
-
-@dataclass(eq=False, repr=False)
-class _Linear(_BaseRate):
-    """Its weights have the prior N(0, 1), so the inputs' scale sets their penalty."""
-
-    scale: float = 0.2
-
-    def predict(self, rows: Rows) -> Array:
-        return self.fitter.linear(lambda some: self.scale * some.inputs, self.train_, rows)
-
-
-@dataclass(eq=False, repr=False)
-class _Trees(_BaseRate):
-    leaves: int = 31
-    seed: int = 0
-
-    def predict(self, rows: Rows) -> Array:
-        return self.fitter.trees(self.leaves, self.seed, self.train_, rows)
-
-
-@dataclass(eq=False, repr=False)
-class _Separate(_BaseRate):
-    """A linear model for each task. Many are fitted as one, with a block of columns for each."""
-
-    intercept: float = 1.0
-    slope: float = 0.2
-
-    def predict(self, rows: Rows) -> Array:
-        answers, train = super().predict(rows), self.train_
-        sizes = np.bincount(train.owners, minlength=len(train.tasks))
-        groups = (sizes.cumsum() - sizes) // train.affordable(FITTING_CELLS // 8)
-        groups[sizes == 0] = -1
-        for group in np.setdiff1d(groups[rows.owners], [-1]):
-            own = train[groups[train.owners] == group][: train.affordable(FITTING_CELLS)]
-            asked = groups[rows.owners] == group
-            blocks = partial(self._blocks, np.flatnonzero(groups == group))
-            answers[asked] = self.fitter.linear(blocks, own, rows[asked])
-        return answers
-
-    def _blocks(self, tasks: Indices, rows: Rows) -> sparse.csr_matrix:
-        inputs = rows.inputs
-        count, width = inputs.shape
-        inputs *= np.repeat([self.slope, self.intercept], [width - 1, 1])
-        columns = np.searchsorted(tasks, rows.owners)[:, None] * width + np.arange(width)
-        parts = inputs.ravel(), columns.ravel(), width * np.arange(count + 1)
-        return sparse.csr_matrix(parts, (count, len(tasks) * width))
-
-
 @dataclass(frozen=True)
 class Baselines:
     """The settings of the simple options, which suit any encoding of similar rows."""
 
     classes: bool
     seed: int
+    settings: dict[str, Setting]
+    correlated: bool = False
+    """Whether a task's random effects are, in `mixed`."""
+    spread: float = 1.0
+    """How far from the base rate `last_value` lets a label put its logit."""
+    for_new_tasks: dict[str, Setting] = field(default_factory=dict)
+    """Tuned when `results` first meets a task without training rows, as most tables have none."""
 
     @classmethod
     def tune(
@@ -120,11 +55,67 @@ class Baselines:
         progress: Progress | None,
     ) -> Self:
         """By cross-validation on these rows."""
-        return cls(classes, seed)
+        training, settings = Training(train, likelihood, classes, seed), {}
+        if not training.affordable:
+            return cls(classes, seed, {})
+        searches = training.base_rate, training.pooled, training.separate, training.trees
+        with _fitting():
+            for done, search in enumerate(searches, 1):
+                if setting := search():
+                    settings[search.__name__] = setting
+                if progress:
+                    progress(done, len(searches) + 1)
+            return cls(classes, seed, settings, training.correlated(), training.spread())
 
     def results(self, train: Rows, test: Rows, likelihood: Likelihood) -> dict[str, Baseline]:
         """Each baseline, fitted to `train` and scored on `test`. Too many classes get none."""
-        return baselines(train, test, likelihood, self.classes, self.seed, None)
+        training = Training(train, likelihood, self.classes, self.seed)
+        if not (self.settings and training.affordable):
+            return {}
+        with _fitting():
+            if self.classes:
+                found = {name: _scores(training, x, test) for name, x in self.settings.items()}
+            else:
+                found = self._of_tasks(training, test)
+        return {name: Baseline(self._described(name, training), *x) for name, x in found.items()}
+
+    def _of_tasks(self, training: Training, test: Rows) -> dict[str, Array]:
+        train, settings = training.rows, self.settings
+        known = np.isin(test.owners, train.owners)
+        if not (known.all() or self.for_new_tasks):
+            self.for_new_tasks.update(training.for_new_tasks(settings))
+
+        def scores(name: str) -> Array:
+            found = np.empty((2, len(test)))
+            for chosen, own in (known, settings), (~known, self.for_new_tasks):
+                if chosen.any():
+                    found[:, chosen] = _scores(training, own[name], test[chosen])
+            return found
+
+        base = scores("base_rate")
+        found = {"base_rate": base, "pooled": scores("pooled"), "separate": base.copy()}
+        if known.any():
+            found["separate"][:, known] = _separate(training, settings["separate"], test[known])
+        found["mixed"] = mixed_model(training.fitter.formulas, train, test, self.correlated)
+        if "trees" in settings:
+            found["trees"] = scores("trees")
+        if train.times is not None and test.times is not None:
+            found["last_value"] = _last_value(training, self.spread, test, base)
+        return found
+
+    def _described(self, name: str, training: Training) -> str:
+        rows, option = training.rows, self.settings[name].option if name in self.settings else None
+        pooled = "set of boosted trees" if isinstance(option, Trees) else "linear model"
+        description = {
+            "base_rate": "the same answer for every row",
+            "pooled": f"one {pooled} for all tasks",
+            "separate": f"a linear model for each {'class' if self.classes else 'task'}",
+            "mixed": "a linear mixed model",
+            "trees": "boosted trees that see the task" + " and the groups" * bool(rows.groups),
+            "last_value": "a forecast from each task's last value",
+        }[name]
+        fitted = len(training.rows_for(option) if option else rows)
+        return description + f", on {fitted:,} rows" * (fitted < len(rows))
 
 
 def baselines(
@@ -135,79 +126,47 @@ def baselines(
     seed: int,
     progress: Progress | None,
 ) -> dict[str, Baseline]:
-    """`base_rate`, `pooled` and `separate`. Classes cannot be pooled, and too many get none."""
-    count, rng = len(train.tasks) if classes else 0, np.random.default_rng(seed)
-    train, width = train[rng.permutation(len(train))], train.tasks.inputs.shape[1]
-    folds = rng.permutation(len(train.tasks.inputs)) % _FOLDS
-    fitting, outputs = fitter(likelihood, count), count or likelihood.outputs
-    some = train[: train.affordable(TUNING_CELLS // outputs)]
-    most = train[: train.affordable(FITTING_CELLS)]
-    if len(most) * width * outputs > _MOST_CLASS_CELLS:
-        return {}
-    sample = "" if len(most) == len(train) else f", on {len(most):,} rows"
+    """Tuned on `train`, and scored on `test`."""
+    tuned = Baselines.tune(train, likelihood, classes, seed, progress)
+    return tuned.results(train, test, likelihood)
 
-    def searched(model: Any, rows: Rows, **grid: Any) -> _Tuned:
-        """The best point of the grid. The folds go by the row, which tasks may share."""
-        split = PredefinedSplit(folds[rows.tasks.rows_of(rows.examples)])
-        search = GridSearchCV(
-            model, grid, scoring=_errors, cv=split, refit=False, error_score="raise"
-        )
-        found = search.fit(rows).cv_results_
-        best = found["mean_test_loss"].argmin()
-        means = (x[best] for key, x in found.items() if key.startswith("mean_test_nuisance"))
-        loss, nuisance = found["mean_test_loss"][best], np.fromiter(means, float)
-        return _Tuned(replace(model, **found["params"][best]), loss, nuisance)
 
-    def tuned(model: Any, rows: Rows, *scales: str) -> _Tuned:
-        """Each scale in turn goes up or down by a factor, for as long as that helps."""
-        best = searched(model, rows)
-        for factor, name in product(_FACTORS, scales):
-            steps = np.array([1 / factor, factor])
-            while True:
-                scale = getattr(best.model, name)
-                moved = searched(best.model, rows, **{name: scale * steps})
-                if not moved.loss < best.loss - _PROGRESS:
-                    break
-                best, steps = moved, np.array([getattr(moved.model, name) / scale])
-        return best
+def _scores(training: Training, setting: Setting, test: Rows) -> Array:
+    """The losses and the predictions [2, rows], as from each of the functions below."""
+    answers = setting.option.answers(training.fitter, training.rows_for(setting.option), test)
+    return training.fitter.scores(test, answers, training.nuisance(setting))
 
-    def finished(description: str, best: _Tuned, rows: Rows) -> Baseline:
-        found = test, best.model.fit(rows).predict(test), best.nuisance
-        return Baseline(description, fitting.losses(*found), fitting.predictions(*found))
 
-    constant = searched(_BaseRate(fitting), some)
-    base = finished("the same answer for every row", constant, train)
+def _separate(training: Training, setting: Setting, test: Rows) -> Array:
+    """Measurements get a noise level for each task, from that task's held-out errors."""
+    fitter, train = training.fitter, training.rows
+    if not isinstance(normal := fitter.formulas, Normal):
+        return _scores(training, setting, test)
+    search = Search.by_rows(fitter, train, training.seed)
+    held, answers = search.until(train.affordable(FITTING_CELLS // 16)).held_out(setting.option)
+    means = setting.option.answers(fitter, train, test)
+    losses = losses_by_task(held, held.labels - answers, test, test.labels - means)
+    predictions = fitter.predictions(test, means, training.nuisance(setting))
+    return np.stack([losses + np.log(normal.scales(test)), predictions])
+
+
+def _last_value(training: Training, spread: float, test: Rows, base: Array) -> Array:
+    """A regression on the last value. Rows that have none keep the `base` rate's scores."""
+    fitter, found = training.fitter, base.copy()
+    history = History(fitter.formulas, training.rows, spread)
+    pairs, (follows, asked) = history.before(training.rows)[1], history.before(test)
+    pairs = pairs[: pairs.affordable(FITTING_CELLS // 8 // training.outputs)]
+    if len(asked) and np.count_nonzero(pairs.weights) >= FEWEST_PAIRS:
+        own, answers = (Linear(spread).answers(fitter, pairs, rows) for rows in (pairs, asked))
+        found[:, follows] = fitter.scores(asked, answers, fitter.nuisance(pairs, own))
+    return found
+
+
+@contextmanager
+def _fitting() -> Iterator[None]:
     # Fits fail to converge only under penalties too weak to be chosen.
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        best = tuned(_Linear(fitting), some, "scale")
-        if classes:
-            each = finished(f"a linear model for each class{sample}", best, most)
-            return {"base_rate": base, "separate": each}
-        name = "one linear model for all tasks"
-        if width <= _WIDEST_FOR_TREES and outputs <= _MOST_OUTPUTS_FOR_TREES:
-            trees = searched(_Trees(fitting, seed=seed), some, leaves=[4, 31])
-            if trees.loss < best.loss:
-                name, best = "one set of boosted trees for all tasks", trees
-        pooled = finished(name + sample, best, most)
-        if progress:
-            progress(1, 2)
-        with threadpool_limits(1, "blas"):  # on these sparse fits, its threads only contend
-            best = tuned(_Separate(fitting), _whole_tasks(train, rng), "intercept", "slope")
-            each = finished("a linear model for each task", best, train)
-    new = ~np.isin(test.owners, train.owners)
-    each.losses[new] = base.losses[new]  # with the spread between tasks, not that within one
-    return {"base_rate": base, "pooled": pooled, "separate": each}
-
-
-def _errors(model: _BaseRate, rows: Rows) -> dict[str, float]:
-    answers = model.predict(rows)
-    nuisance = model.fitter.nuisance(rows, answers)
-    loss = np.average(model.fitter.losses(rows, answers, nuisance), weights=rows.weights)
-    return {"loss": float(loss)} | {f"nuisance {i}": x for i, x in enumerate(nuisance)}
-
-
-def _whole_tasks(train: Rows, rng: np.random.Generator) -> Rows:
-    """A sample to tune on. The best penalty depends on a task's size, so none is cut short."""
-    places = rng.permutation(len(train.tasks))[train.owners]
-    last = np.searchsorted(np.bincount(places).cumsum(), train.affordable(TUNING_CELLS))
-    return train[places <= last][: train.affordable(FITTING_CELLS // 2)]
+    with (
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        threadpool_limits(1, "blas"),  # on the many small or sparse fits, its threads only contend
+    ):
+        yield

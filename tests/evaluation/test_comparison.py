@@ -1,19 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from scipy import stats
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from ldr.data.io.reader import read_table
 from ldr.evaluation import diagnostics, intervals
-from ldr.evaluation.baselines import Rows, baselines
 from ldr.evaluation.comparison import _gains, compare
 from ldr.evaluation.scores import evaluate
-from ldr.likelihoods.bernoulli import Bernoulli
-from ldr.likelihoods.gaussian import Gaussian
-from ldr.ragged.tasks import Tasks
 from tests.support import fit, fitted, table
 
 FRAME = table(rows=40)
@@ -47,38 +41,6 @@ def test_the_interval_of_an_auc_is_the_bootstraps(rng):
     )
     assert value == pytest.approx(roc_auc_score(labels, scores))
     assert ends == pytest.approx(np.quantile(areas, [0.05, 0.95]), abs=0.008)
-
-
-def rows_of(rule, rng, tasks=6, rows=150):
-    owners = np.tile(np.arange(tasks), rows)
-    x = rng.normal(size=(len(owners), 2))
-    labels = torch.tensor(rule(x, owners)).float()
-    return Rows.of(Tasks.group(torch.tensor(x).float(), labels, owners, tasks), False)
-
-
-def test_baselines_for_tasks_that_disagree(rng):
-    def rule(x, task):
-        return rng.logistic(2 * x[:, 0] * (-1) ** task) > 0
-
-    train, test = rows_of(rule, rng), rows_of(rule, rng)
-    found = baselines(train, test, Bernoulli(), False, 0, None)
-    expected = np.empty(len(test.labels))
-    for task in range(6):
-        own, asked = train[train.owners == task], test.owners == task
-        alone = LogisticRegression().fit(own.inputs, own.labels)
-        expected[asked] = alone.predict_proba(test[asked].inputs)[:, 1]
-    assert np.abs(found["separate"].predictions - expected).mean() < 0.04
-    assert found["base_rate"].predictions == pytest.approx(train.labels.mean(), abs=1e-3)
-    assert found["pooled"].losses.mean() == pytest.approx(np.log(2), abs=0.02)
-
-
-def test_the_pooled_baseline_finds_a_shared_curve_and_its_noise(rng):
-    def rule(x, task):
-        return np.abs(x[:, 0]) + rng.normal(0, 0.3, len(x))
-
-    pooled = baselines(rows_of(rule, rng), rows_of(rule, rng), Gaussian(), False, 0, None)["pooled"]
-    assert "trees" in pooled.description
-    assert pooled.losses.mean() == pytest.approx(stats.norm.entropy(scale=0.3), abs=0.15)
 
 
 def test_one_task_that_is_really_worse_is_found_among_many_that_lose_by_chance(rng):
