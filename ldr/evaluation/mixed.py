@@ -18,6 +18,7 @@ from ldr.ragged.tasks import Indices
 _MOST_ROUNDS, _SETTLED = 30, 5e-4
 _GRADIENT_STEPS, _HALVINGS = 12, 30
 _NUISANCE_ROWS = 1 << 13
+_FEWEST_TASKS = 100  # in a sample, or the fixed slopes would be those of a few tasks
 
 
 def mixed_model(
@@ -31,7 +32,7 @@ def mixed_model(
         extras = {**train.tasks.extras, "weight": train.tasks.extras["weight"] / usual}
         train = replace(train, tasks=replace(train.tasks, extras=extras))
     outputs, sloped = formulas.likelihood.outputs, sloped_inputs(formulas, train)
-    sample = train.whole_tasks(FITTING_CELLS // outputs, FITTING_CELLS // outputs)
+    sample = train.whole_tasks(FITTING_CELLS // outputs, FITTING_CELLS // outputs, _FEWEST_TASKS)
     base, every = formulas.base(train), np.arange(train.width)
     model = _fit(
         formulas, sample, np.tile(base, (len(sample), 1)), every, sloped, correlated, rounds

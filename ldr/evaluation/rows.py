@@ -81,11 +81,11 @@ class Rows:
         """How many rows have about so many inputs in all."""
         return max(cells // max(self.width, _NARROWEST), _FEWEST_TUNING_ROWS)
 
-    def whole_tasks(self, cells: int, most: int) -> "Rows":
-        """A sample of about so many cells, in which a task is cut short only beyond the `most`."""
+    def whole_tasks(self, cells: int, most: int, fewest: int = 1) -> "Rows":
+        """About so many cells, or the `fewest` tasks. They are cut short only beyond the `most`."""
         ranks = np.random.default_rng(0).permutation(len(self.tasks))[self.owners]
         last = np.searchsorted(np.bincount(ranks).cumsum(), self.affordable(cells))
-        return self[ranks <= last][: self.affordable(most)]
+        return self[ranks <= max(last, fewest - 1)][: self.affordable(most)]
 
     def in_parts(self, answer: Callable[["Rows"], Array], axis: int = 0) -> Array:
         """The answers for a few rows at a time, joined along that axis."""
