@@ -3,11 +3,14 @@
 python scripts/benchmark_plan.py teachers WORK
 python scripts/benchmark_plan.py tables WORK FOLDER
 
-Runs are kept in WORK, and used again. Every run of a case is scored on the same test rows.
+Runs, forecasts and refits are kept in WORK, and used again. Every run of a case is scored on the
+same test rows. Each forecast is shown as it is with `refits=false`, and as the refits correct it.
 """
 
 import argparse
 import io
+import pickle
+import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -18,12 +21,19 @@ import pandas as pd
 
 import ldr
 from ldr.cli import main as command
+from ldr.cli import refits
 from ldr.data.teacher import Teacher
 from ldr.evaluation.scores import evaluate
-from ldr.planning.forecast import forecast, too_thin
+from ldr.planning import check
+from ldr.planning.correction import corrected
+from ldr.planning.forecast import Forecast, forecast, too_thin
+from ldr.planning.rows import known_tasks
 
 _TEST_ROWS = 6000
 _TEACHER_PURCHASES = ((4, 1), (1, 4), (1, 1.5))
+_LIKELIHOODS = {"visits": "negative_binomial", "soup": "ordinal"}  # which `auto` cannot tell
+_ROLES = ("trials", "exposure", "event")
+_SHARES = (1 / 4, 1 / 2, 2 / 3)
 
 
 class Case(NamedTuple):
@@ -33,12 +43,22 @@ class Case(NamedTuple):
     """By how many times the tasks, and the rows of each, were multiplied."""
 
 
-def trained(table: pd.DataFrame, run: Path) -> Path:
+class Measured(NamedTuple):
+    forecast: Forecast
+    check: check.Check | None
+    changes: dict[tuple[float, float], pd.Series]
+    """In each test row's log loss."""
+    seconds: tuple[float, float]
+    """Of the forecast, and of the refits."""
+
+
+def trained(table: pd.DataFrame, run: Path, *words: str) -> Path:
     if not (run / "metrics.json").exists():
         run.parent.mkdir(parents=True, exist_ok=True)
         table.to_parquet(path := run.with_name(f"{run.name}.parquet"))
         with redirect_stdout(io.StringIO()):
-            assert command(["train", f"data.path={path}", f"out={run}", "overwrite=true"]) == 0
+            words = "train", f"data.path={path}", f"out={run}", "overwrite=true", *words
+            assert command(list(words)) == 0
     return run
 
 
@@ -66,45 +86,78 @@ def tables(work: Path, folder: Path) -> Iterator[Case]:
         table, rng = pd.read_csv(path), np.random.default_rng(0)
         if "label" not in table or "split" not in table:
             continue
-        whole, train = trained(table, work / path.stem), table["split"] == "train"
+        words = [f"likelihood={_LIKELIHOODS.get(path.stem, 'auto')}"]
+        words += [f"data.{role}={role}" for role in _ROLES if role in table]
+        whole, train = trained(table, work / path.stem, *words), table["split"] == "train"
+        if ldr.load(whole).schema.likelihood.outputs > 1:
+            continue
         ids = table["task"].unique()
         some = table["task"].isin(rng.permutation(ids)[: round(len(ids) / 4)])
         order = pd.Series(rng.random(len(table)))[train].groupby(table["task"])
-        few = ~train | ((order.rank(pct=True) <= 0.25) | (order.rank() == 1)).reindex(
-            table.index, fill_value=False
-        )
+        for share in _SHARES:  # the least that leaves enough rows a task for a forecast
+            kept = (order.rank(pct=True) <= share + 1e-9) | (order.rank() == 1)
+            if kept.sum() >= 1.5 * len(ids):
+                break
+        few = ~train | kept.reindex(table.index, fill_value=False)
         for part, kept, factors in (
             ("tasks", some, (len(ids) / round(len(ids) / 4), 1.0)),
             ("rows", few, (1.0, train.sum() / (train & few).sum())),
         ):
-            before = trained(table[kept], work / f"{path.stem}-{part}")
-            yield Case(f"{path.stem}, a quarter of the {part}", before, {factors: whole})
+            before = trained(table[kept], work / f"{path.stem}-{part}", *words)
+            yield Case(f"{path.stem}, from some {part}", before, {factors: whole})
 
 
-def outcomes(case: Case) -> list[dict[str, Any]]:
+def measured(case: Case) -> Measured | None:
+    if (kept := case.before.with_name(f"{case.before.name}.pickle")).exists():
+        return pickle.loads(kept.read_bytes())
     model = ldr.load(case.before)
     if reason := too_thin(model):
         print(f"{case.name}: {reason}")
-        return []
+        return None
     table = model.schema.read(case.before.with_name(f"{case.before.name}.parquet"))
-    found, now, results = forecast(model, table), evaluate(model, table).rows["log_loss"], []
-    for (tasks, rows), run in case.after.items():
-        changes = evaluate(ldr.load(run), table).rows["log_loss"] - now
-        value, lower, upper = found.change(tasks, rows)
-        results.append(
-            {"case": case.name, "purchase": f"{tasks:.2g}x tasks, {rows:.2g}x rows"}
-            | {"forecast": value, "lower": lower, "upper": upper, "real": changes.mean()}
-            | {"covered": lower <= changes.mean() <= upper, "changes": changes}
-        )
-    return results
+    now = evaluate(model, table).rows["log_loss"]
+    changes = {
+        k: evaluate(ldr.load(x), table).rows["log_loss"] - now for k, x in case.after.items()
+    }
+    real, started = known_tasks(model, table), time.process_time()
+    found, checked, halfway = forecast(model, real, backwards=True), None, time.process_time()
+    if not check.obstacle(model, real):
+        checked = check.measure(model, real, found, refits.like(model, case.before, seed=0))
+    result = Measured(found, checked, changes, (halfway - started, time.process_time() - halfway))
+    kept.write_bytes(pickle.dumps(result))
+    return result
+
+
+def outcomes(case: Case) -> Iterator[dict[str, Any]]:
+    if not (found := measured(case)):
+        return
+    quick = found.forecast
+    forecasts = {False: quick, True: corrected(quick, found.check) if found.check else quick}
+    for (tasks, rows), changes in found.changes.items():
+        for refitted, each in forecasts.items():
+            value, lower, upper = each.change(tasks, rows)
+            yield (
+                {"case": case.name, "purchase": f"{tasks:.2g}x tasks, {rows:.2g}x rows"}
+                | {"forecast": value, "lower": lower, "upper": upper, "real": changes.mean()}
+                | {"covered": lower <= changes.mean() <= upper, "changes": changes}
+                | {"refits": refitted, "seconds": sum(found.seconds[: 1 + refitted])}
+            )
 
 
 def summarise(results: pd.DataFrame) -> None:
+    error = (results["forecast"] - results["real"]).abs().mean()
+    width, seconds = (results["upper"] - results["lower"]).mean(), results["seconds"].mean()
+    print(
+        f"covered {results['covered'].sum()} of {len(results)}; mean width {width:.4f}; "
+        f"mean error {error:.4f}; {seconds:.0f} CPU seconds a plan"
+    )
+
+
+def compare_purchases(results: pd.DataFrame) -> None:
     """Two purchases really differ if the gap between them is over two standard errors."""
     errors = (results["forecast"] - results["real"]).abs()
     by_purchase = results.assign(error=errors).groupby("purchase", sort=False)
     print(by_purchase[["forecast", "real", "error", "covered"]].mean().round(4))
-    print(f"covered {results['covered'].sum()} of {len(results)}; mean error {errors.mean():.4f}")
     (tasks, first), *others = by_purchase
     for rows, second in others:
         gaps = [a - b for a, b in zip(first["changes"], second["changes"], strict=True)]
@@ -129,9 +182,12 @@ def main() -> None:
     else:
         cases = tables(arguments.work, arguments.folder)
     results = pd.DataFrame([outcome for case in cases for outcome in outcomes(case)])
-    print(results.drop(columns="changes").round(4).to_string(index=False))
-    if arguments.cases == "teachers":
-        summarise(results)
+    for refitted, some in results.groupby("refits"):
+        print(f"\nrefits={str(refitted).lower()}")
+        print(some.drop(columns=["changes", "refits"]).round(4).to_string(index=False))
+        summarise(some)
+        if arguments.cases == "teachers":
+            compare_purchases(some)
 
 
 if __name__ == "__main__":

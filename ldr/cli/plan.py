@@ -6,13 +6,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ldr.cli import folders, inputs, sources, terminal
+from ldr.cli import folders, inputs, refits, sources, terminal
 from ldr.cli.settings import Plan, TrainingRows
 from ldr.errors import LDRError, check_seed
 from ldr.files import expand, remove, replacing, write_text
 from ldr.fitted.model import FittedModel
-from ldr.planning import advice, figure, rows
+from ldr.planning import advice, check, figure, rows
+from ldr.planning.correction import Corrected, corrected
 from ldr.planning.forecast import MULTIPLES, Forecast, forecast, too_thin
+from ldr.progress import Progress
 from ldr.ragged.tasks import Tasks
 from ldr.settings import Prices
 
@@ -35,9 +37,12 @@ def run(config: Plan) -> None:
 
     data = config.data
     real = _read(model, data) if data.path else _learned_from(model, expand(config.run), data)
+    unchecked = check.obstacle(model, real) if config.refits else "refits=false"
     with terminal.progress_bars() as bar:
-        found = forecast(model, real, config.seed, bar("Forecasting"))
-    plan = _plan(found, config.cost)
+        found = forecast(model, real, config.seed, bar("Forecasting"), not unchecked)
+        if not unchecked:
+            found, unchecked = _checked(found, model, real, config, bar("Refitting"))
+    plan = _plan(found, config.cost) | {"check": _check(found, unchecked)}
     _write(out, plan)
     with replacing(out / _FIGURE) as draft:
         figure.draw(found).savefig(draft, format="png", dpi=130)
@@ -73,6 +78,29 @@ def _learned_from(model: FittedModel, run: Path, data: TrainingRows) -> Tasks:
         unsaid = f"{run} does not say where its rows are. Give data.path=FILE."
         raise LDRError(failures[0] if failures else unsaid)
     return found
+
+
+def _checked(
+    found: Forecast, model: FittedModel, real: Tasks, config: Plan, progress: Progress
+) -> tuple[Forecast, str | None]:
+    """The forecast as refits correct it; or as it was, and the reason."""
+    refit = refits.like(model, expand(config.run), config.seed)
+    try:
+        measured = check.measure(model, real, found, refit, config.seed, progress)
+    except LDRError as error:
+        return found, f"a refit failed ({str(error).rstrip('.')})"
+    return corrected(found, measured), None
+
+
+def _check(found: Forecast, unchecked: str | None) -> dict[str, Any]:
+    if not isinstance(found, Corrected):
+        return {"checked": False, "reason": unchecked, "record": advice.UNCHECKED_RECORD}
+    tasks, more_rows = (
+        {"predicted": step.predicted, "measured": step.measured, "standard_error": step.error}
+        for step in (found.check.tasks, found.check.rows)
+    )
+    steps = {"rows_aside": found.check.rows_aside, "tasks": tasks, "rows": more_rows}
+    return {"checked": True, **steps, "record": advice.RECORD}
 
 
 def _plan(found: Forecast, prices: Prices) -> dict[str, Any]:
@@ -117,7 +145,20 @@ def _summarise(found: Forecast, plan: dict[str, Any]) -> None:
     )
     worth = advice.amount(plan["rows_worth_one_task"])
     _say("Worth", f"to today's tasks, one more task is worth {worth} more rows of their own")
+    _summarise_check(plan["check"])
     _say("Advice", plan["recommendation"])
+
+
+def _summarise_check(found: dict[str, Any]) -> None:
+    if found["checked"]:
+        aside = f"scored on {found['rows_aside']:,} training rows that were set aside"
+        _say("Check", f"{check.FITS} refits, {aside}, have corrected the forecast")
+        line = "predicted {predicted:+.4f}, measured {measured:+.4f} (s.e. {standard_error:.4f})"
+        for what in ("tasks", "rows"):
+            _say("", f"from half the {what} to all: {line.format(**found[what])}")
+    else:
+        _say("Check", f"The forecast is unchecked, because {found['reason']}.")
+    _say("Record", found["record"])
 
 
 def _say(title: str, text: str) -> None:

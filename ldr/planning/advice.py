@@ -14,6 +14,10 @@ from ldr.settings import Prices
 _SPLITS = 41
 _SLIGHT = 0.002
 
+# The back-test of docs/planning.md, which scripts/benchmark_plan.py repeats.
+RECORD = "In back-tests on 10 tables, the 90% intervals missed 3 of 19 outcomes."
+UNCHECKED_RECORD = "In back-tests on 10 tables, unchecked 90% intervals missed 4 of 19 outcomes."
+
 
 class Purchase(NamedTuple):
     """A way to spend a budget, and the change in log loss that it should bring."""

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Array = NDArray[np.float64]
 
 MULTIPLES = (1, 2, 4, 8, 16)
+_FRACTIONS = (0.5, 0.25)
 
 _TRUTHS, _TASKS, _SAMPLE_ROWS, _QUERY_ROWS = 6, 96, 192, 16
 _FEWEST_SIMULATED, _GRADIENT_NUMBERS, _INPUT_NUMBERS = 16, 10**9, 1 << 24
@@ -48,17 +49,22 @@ class Forecast:
     new_task: Array
     a: Array
     b: Array
+    multiples: tuple[float, ...] = MULTIPLES
+    """Along the other axes of `own` and `shared`. They lead away from the first, which is one."""
 
     @property
     def today(self) -> Array:
         """The risk at today's sizes."""
         return self.own[:, 0] + self.shared[:, 0, 0]
 
+    def risks(self, tasks: float, rows: float) -> Array:
+        """[2, draws]: the heads' part and the shared part, at these multiples of today's sizes."""
+        shared = self._between(self._between(self.shared, rows), tasks)
+        return np.stack([self._between(self.own, rows), shared])
+
     def change(self, tasks: float, rows: float) -> Interval:
         """In log loss, with so many times the tasks and so many times the rows of each."""
-        own = _between(self.own, 1) - _between(self.own, rows)
-        now, then = (_between(_between(self.shared, m), n) for n, m in ((1, 1), (tasks, rows)))
-        shared = now - then
+        own, shared = self.risks(1, 1) - self.risks(tasks, rows)
         # The errors are factors, and may well have one cause, so their ends are added.
         ends = sum(
             max(gain.mean(), 0) * np.exp(np.array([0, _Z, -_Z]) * _spread(gain, error))
@@ -77,6 +83,11 @@ class Forecast:
         """How much more a task with no labels loses than a trained one."""
         return float((self.new_task[:, 0] - self.today).mean())
 
+    def with_labels(self, counts: Indices) -> Array:
+        """The risk of a task that has each of these numbers of rows, among today's tasks."""
+        logs = np.log(self.new_task.mean(0).clip(1e-12))
+        return np.asarray(np.exp(np.interp(np.log1p(counts), np.log1p(self.labels), logs)))
+
     def labels_needed(self) -> Interval:
         """For a new task to close nine tenths of the gap between the prior and a trained task."""
         targets = self.today + (1 - _NEAR) * (self.new_task[:, 0] - self.today)
@@ -90,11 +101,12 @@ class Forecast:
         """Baxter's a and b, counting only the directions that today's rows resolve."""
         return _spanned(self.a), _spanned(self.b)
 
-
-def _between(risks: Array, multiple: float) -> Array:
-    """Along the last axis. Risks fall nearly as powers."""
-    curve = PchipInterpolator(np.log(MULTIPLES), np.log(risks.clip(1e-12)), axis=-1)
-    return np.asarray(np.exp(curve(math.log(multiple))))
+    def _between(self, risks: Array, multiple: float) -> Array:
+        """Along the last axis. Risks fall nearly as powers."""
+        places, logs = np.log(self.multiples), np.log(risks.clip(1e-12))
+        side = places >= 0 if multiple >= 1 else places <= 0
+        curve = PchipInterpolator(np.abs(places[side]), logs[..., side], axis=-1)
+        return np.asarray(np.exp(curve(abs(math.log(multiple)))))
 
 
 def _spread(values: Array, error: float) -> float:
@@ -131,9 +143,17 @@ def too_thin(model: ModelState) -> str | None:
 
 
 def forecast(
-    model: ModelState, table: Table | Tasks, seed: int = 0, progress: Progress | None = None
+    model: ModelState,
+    table: Table | Tasks,
+    seed: int = 0,
+    progress: Progress | None = None,
+    backwards: bool = False,
 ) -> Forecast:
-    """The table shows what the tasks' inputs look like. All else comes from the model."""
+    """The table shows what the tasks' inputs look like. All else comes from the model.
+
+    Args:
+        backwards: Whether it also reaches down to a quarter of today's sizes, for a check.
+    """
     network, lengths = model.network, model.tasks["rows"].to_numpy()
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     real = known_tasks(model, table) if isinstance(table, Table) else table
@@ -150,14 +170,14 @@ def forecast(
     count = min(max(_GRADIENT_NUMBERS // cost, _FEWEST_SIMULATED), _TASKS, room // sampled + 2)
     rows, copies = simulation.sizes(lengths, count)
     labels = [0, *(2**k for k in range(int(lengths.max()).bit_length() + 1))]
-    found = []
+    found, multiples = [], MULTIPLES + _FRACTIONS * backwards
     for done, draw in enumerate(np.linspace(0, model.heads.draws - 1, _TRUTHS).astype(int), 1):
         weights = {name: weight[draw : draw + 1].double() for name, weight in model.weights.items()}
         inputs, _ = source.sample(count, sampled + _QUERY_ROWS, rng)
         both = simulation.linearise(network, weights, spreads, inputs, generator)
         sample = Linearised(*(part[:, :sampled] for part in both))
         query = Linearised(*(part[:, sampled:] for part in both))
-        found.append(fisher.risks(sample, query, rows, copies, MULTIPLES, labels))
+        found.append(fisher.risks(sample, query, rows, copies, multiples, labels))
         if progress:
             progress(done, _TRUTHS)
     own, shared, new_own, new_shared, a, b = (
@@ -172,7 +192,8 @@ def forecast(
         scale = measured / shared[:, 0, 0].clip(1e-12)
     scale = scale[:, None]
     new_task, shared = new_own + scale * new_shared, scale[:, None] * shared
-    return Forecast(len(lengths), float(lengths.mean()), labels, own, shared, new_task, a, b)
+    today = len(lengths), float(lengths.mean())
+    return Forecast(*today, labels, own, shared, new_task, a, b, multiples)
 
 
 def _disagreement(model: ModelState, inputs: Tensor, owners: Indices) -> float:
