@@ -53,6 +53,23 @@ def test_a_page(page):
                 assert main(words + [x for word in words for x in BRIEF.get(word, [])]) == 0, line
 
 
+def test_the_tutorial_shows_what_its_commands_print(capsys):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    save, _, settings, _, validated, commands, explained, *_ = (block for _, block in blocks)
+    exec(save, {})
+    Path("stays.yaml").write_text(settings)
+    for line in commands.splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(validated.partition("Folds")[0])
+
+    def ratios(text):
+        return {name: float(x) for name, x in re.findall(r"'(\w+)', .*: rate ratio (\S+)", text)}
+
+    assert len(ratios(explained)) == 4 and ratios(printed) == pytest.approx(ratios(explained), 0.05)
+    assert Path("explanation/tasks.csv").read_text().splitlines()[-1].startswith("30017,")
+
+
 def test_the_heads_example_learns_features_that_serve_new_tasks(rng, capsys):
     text, scope = (ROOT / "docs/head.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], scope)

@@ -155,10 +155,10 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
     terminal.item("Run", str(out))
     if any(isinstance(logger, TensorBoardLogger) for logger in loggers):
         terminal.item("Curves", shlex.join(["tensorboard", "--logdir", str(out)]))
-    terminal.item("Next", shlex.join(predict))
     if module.fitted.network.sharing.shares and not data.dataset.schema.layout.exclusive:
         explain = ["ldr", "explain", f"run={again}", f"out={again}/explanation", *own_backbone]
-        terminal.item("", shlex.join(explain))
+        terminal.item("Explain", shlex.join(explain))
+    terminal.item("Next", shlex.join(predict))
     return _validation_loss(metrics)
 
 

@@ -12,9 +12,8 @@ from ldr.data.examples import Examples, distinct
 from ldr.data.folds import times_of
 from ldr.data.table import Table
 from ldr.evaluation import intervals
-from ldr.evaluation.baselines import Baseline, Baselines
+from ldr.evaluation.baselines import Baseline, Baselines, Rows
 from ldr.evaluation.intervals import Interval
-from ldr.evaluation.rows import Rows
 from ldr.evaluation.scores import Scores, trained_on
 from ldr.fitted.state import ModelState
 from ldr.progress import Progress

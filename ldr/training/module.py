@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from ldr.errors import LDRError
-from ldr.fitted.convergence import Convergence, convergence
+from ldr.fitted.convergence import Convergence
 from ldr.fitted.model import FittedModel
 from ldr.nn.encoders import check_backbone
 from ldr.nn.network import Network
@@ -209,7 +209,7 @@ class LDRModule(LightningModule):
             home = self.device  # by now Lightning has moved it to the CPU
             self.to(self.trainer.strategy.root_device)._solve_heads(self._training_data)
             self.to(home)
-        self.convergence = check = convergence(self.fitted, self._training_data.dataset.train)
+        self.convergence = check = self._run.convergence(self._training_data)
         if check and check.warning and self.trainer.is_global_zero:
             log.warning(check.warning)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ldr.errors import LDRError
+from ldr.fitted.convergence import Convergence, convergence
 from ldr.fitted.format import from_plain, to_plain
 from ldr.fitted.model import FittedModel
 from ldr.inference.distributed import DistributedContext
@@ -227,6 +228,12 @@ class Run:
             draws = draws or [self.position.detach()]  # anew, outside any inference mode
             self.model = finish(data, self.prior, draws, self.batches, settings, context, progress)
         self._solved_at = self._sums()
+
+    def convergence(self, data: TaskDataModule) -> Convergence | None:
+        """The check of the finished model, on its training rows."""
+        network = self.fitted.network
+        network = replace(network, encoder=network.encoder.remembering(self.network.encoder))
+        return convergence(replace(self.fitted, network=network), data.dataset.train)
 
     def outdate_if_moved(self) -> None:
         """Drop the `model`, if something other than a step has since changed the weights."""

@@ -56,11 +56,11 @@ def test_the_report_and_the_tables_beside_it_agree(home):
     metrics = json.loads((home / "scores/metrics.json").read_text())
     tasks, html = pd.read_csv(home / "scores/tasks.csv"), (home / "scores/report.html").read_text()
     assert SCRIPT not in html and metrics["verdict"] in Page(html).text
-    assert list(metrics["methods"]) == ["ldr", "base_rate", "pooled", "separate"]
+    assert list(metrics["methods"]) == ["ldr", "base_rate", "pooled", "separate", "mixed", "trees"]
     for name, method in metrics["methods"].items():
         column = tasks["log_loss" if name == "ldr" else f"{name}_log_loss"]
         value, lower, upper = method["log_loss"].values()
-        assert lower < value < upper and f"{value:.4f}" in html
+        assert lower < value < upper and f"{value:.3f}" in html
         assert np.average(column, weights=tasks["rows"]) == pytest.approx(value)
 
 
@@ -83,10 +83,10 @@ def test_the_report_says_what_it_could_not_do(home, rows, words, said):
 @pytest.mark.parametrize(
     ("frame", "words", "methods"),
     [
-        (table(numeric=True), ["sharing=none"], 4),
+        (table(numeric=True), ["sharing=none"], 6),
         (table().drop(columns=["task", "label"]), ["data.classes=colour"], 3),
-        (table().drop(columns="task").eval("other = 1 - label"), ["data.labels=[label,other]"], 4),
-        (table(tasks=1)[["task", "split", "label"]], ["model.features=0"], 4),
+        (table().drop(columns="task").eval("other = 1 - label"), ["data.labels=[label,other]"], 6),
+        (table(tasks=1)[["task", "split", "label"]], ["model.features=0"], 6),
     ],
     ids=["numbers", "classes", "wide", "no features"],
 )

@@ -13,6 +13,7 @@ import torch
 
 import ldr
 from ldr.cli import inputs, main
+from ldr.cli.settings import COMMANDS
 from ldr.training.checkpoint import read_record
 from tests.fitted.test_snapshot import in_use, on_linux
 from tests.processes import CHANGES, Child, Stepped, signalled
@@ -195,12 +196,11 @@ def test_adapting_to_many_tasks_under_a_memory_cap_names_the_remedy():
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty], ids=["torch", "numpy"])
-@pytest.mark.parametrize(
-    "command", ["train", "predict", "evaluate", "plan", "adapt", "bounds", "curves"]
-)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_explains_a_lack_of_memory(command, allocate, monkeypatch, capsys):
     monkeypatch.setattr(f"ldr.cli.{command}.run", lambda _, **__: allocate(2**55))
-    words = ["run=run", "data.path=rows.csv"] * (command not in ("train", "bounds", "curves"))
+    words = ["run=run"] * ("run" in COMMANDS[command].__dataclass_fields__)
+    words += ["data.path=rows.csv"] * (command not in ("bounds", "curves"))
     assert main([command, *words]) == 2
     assert "ran out of memory" in (said := capsys.readouterr().err) and "more memory" in said
 

@@ -9,16 +9,15 @@ import torch
 from scipy import optimize, special, stats
 from sklearn.linear_model import LogisticRegression
 
-from ldr.evaluation import mixed, screening
-from ldr.evaluation.baselines import Baselines
-from ldr.evaluation.fitters import fitter
-from ldr.evaluation.formulas import formulas
-from ldr.evaluation.last_value import History
-from ldr.evaluation.mixed import mixed_model
-from ldr.evaluation.options import GroupedTrees, Linear, Option, Separate
-from ldr.evaluation.rows import Rows
-from ldr.evaluation.task_noise import losses_by_task
-from ldr.evaluation.tuning import Setting
+from ldr.evaluation.baselines import Baselines, mixed, screening
+from ldr.evaluation.baselines.fitters import fitter
+from ldr.evaluation.baselines.formulas import formulas
+from ldr.evaluation.baselines.last_value import History
+from ldr.evaluation.baselines.mixed import mixed_model
+from ldr.evaluation.baselines.options import GroupedTrees, Linear, Option, Separate
+from ldr.evaluation.baselines.rows import Rows
+from ldr.evaluation.baselines.task_noise import losses_by_task
+from ldr.evaluation.baselines.tuning import Setting
 from ldr.likelihoods import LIKELIHOODS
 from ldr.likelihoods.bernoulli import Bernoulli
 from ldr.likelihoods.gaussian import Gaussian

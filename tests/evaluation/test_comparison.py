@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from ldr.data.io.reader import read_table
 from ldr.evaluation import diagnostics, intervals
-from ldr.evaluation.comparison import _gains, compare
+from ldr.evaluation.comparison import Comparison, Method, _gains, compare
+from ldr.evaluation.intervals import Interval
 from ldr.evaluation.scores import evaluate
 from tests.support import fit, fitted, table
 
@@ -61,8 +62,30 @@ def test_the_baselines_never_see_a_test_label(model):
     right, wrong = compared(model, FRAME), compared(model, flipped)
     for name in ("pooled", "separate"):
         assert right.methods[name].auc.value == pytest.approx(1 - wrong.methods[name].auc.value)
-    assert right.caveat is None and right.verdict.startswith(("Sharing helped", "Too close"))
-    assert wrong.verdict.startswith("Sharing did not help")
+    assert right.caveat is None and right.on_sharing.startswith(("Sharing helped", "It is unclear"))
+    assert wrong.on_sharing.startswith("Sharing did not help")
+    assert wrong.verdict.startswith("The model predicts worse")
+
+
+@pytest.mark.parametrize(
+    ("gap", "said"),
+    [
+        ((0.02, 0.01, 0.03), "predicts better than the best of the other methods, a mixed model"),
+        ((0.002, -0.01, 0.01), "Too close to call: the model is ahead of"),
+        ((-0.002, -0.01, 0.01), "Too close to call: the model is behind"),
+    ],
+)
+def test_the_verdict_is_on_the_best_baseline_and_sharing_on_the_best_that_does_not_share(gap, said):
+    def method(description, *excess):
+        return Method(description, *[None] * 5, Interval(*excess))
+
+    methods = {
+        "separate": method("one each", 0.1, 0.05, 0.15),
+        "mixed": method("a mixed model", *gap),
+    }
+    found = Comparison(methods, pd.DataFrame(), None, shared=True)
+    assert said in found.verdict
+    assert found.on_sharing == "Sharing helped: log loss is 0.10 lower than with one each."
 
 
 def test_it_says_why_there_are_no_baselines(model):

@@ -51,13 +51,13 @@ def test_a_tasks_effect_is_its_mean_prediction_for_the_same_rows(sharing):
     assert tasks["effect"].is_monotonic_decreasing and [*tasks["rank"]] == [*range(1, 13)]
 
 
-def test_a_curve_is_the_mean_prediction_of_a_new_task_with_the_column_set_to_each_value():
+def test_a_curve_is_the_mean_prediction_of_all_tasks_with_the_column_set_to_each_value():
     model = fitted(numeric=True)
     found = model.explain(NUMBERS)
     for name in ("x2", "colour"):
         curve = found.curves[found.curves["feature"] == name]
-        each = (NUMBERS.assign(task="new", **{name: value}) for value in curve["value"])
-        means = np.array([model.predict(rows)["prediction"].mean() for rows in each])
+        each = (NUMBERS.assign(**{name: value}) for value in curve["value"])
+        means = np.array([model.predict_tasks(rows).to_numpy().mean() for rows in each])
         np.testing.assert_allclose(curve["effect"], means - means @ curve["share"], atol=1e-4)
 
 
@@ -89,7 +89,8 @@ def test_a_group_has_its_part_of_a_row_and_of_the_variance():
     )
     assert [*found.variance["source"][:3]] == ["tasks", "school", "item"]
     new = model.explain(frame[:1].assign(item="new", task="new")).contributions().set_index("name")
-    assert new.loc[["task", "item"], "effect"].tolist() == pytest.approx([0, 0], abs=1e-9)
+    unknown = model.predict(frame[:1].assign(item="new", task="new"))["prediction"].item()
+    assert new["effect"]["item"] == 0 and new["effect"].sum() == pytest.approx(unknown)
 
 
 def test_a_linear_model_of_one_task_has_the_coefficients_of_least_squares():

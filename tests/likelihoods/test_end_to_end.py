@@ -49,7 +49,9 @@ def test_from_training_to_the_report(name):
         f"train data.path=rows.csv init=adapted {brief}=2 out=more",
     ):
         assert main(line.split()) == 0, line
-    assert main(["plan", "run=run", "out=plan"]) == (2 if name == "categorical" else 0)
+    assert main(["plan", "run=run", "out=plan", "refits=false"]) == (
+        2 if name == "categorical" else 0
+    )
 
     likelihood = ldr.load("more").schema.likelihood
     assert likelihood.name == name

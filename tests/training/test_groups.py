@@ -210,7 +210,7 @@ def test_the_commands_report_the_groups_and_count_new_levels(capsys):
     for command in ("predict", "predict", "evaluate"):  # its own output may be replaced
         assert main([command, "run=run", words[0], f"out={command}"]) == 0
         assert "'item' is new in 3 rows" in capsys.readouterr().out
-    assert "Only the model sees" in Path("evaluate/report.html").read_text()
+    assert "trees that see the task and the groups" in Path("evaluate/report.html").read_text()
 
 
 @pytest.mark.parametrize(

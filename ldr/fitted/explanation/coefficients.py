@@ -14,9 +14,9 @@ from ldr.data.schema import Feature, Schema
 from ldr.data.table import Table
 from ldr.fitted.explanation import estimates
 from ldr.fitted.explanation.columns import MISSING, encodings, is_vector
-from ldr.fitted.explanation.estimates import Array, Z
+from ldr.fitted.explanation.estimates import Array, Estimate
 from ldr.fitted.explanation.tasks import group_scales, noise
-from ldr.fitted.explanation.typical import Logits, TypicalTask
+from ldr.fitted.explanation.typical import TypicalTask
 from ldr.nn.network import Network
 
 _INTERCEPT = "(Intercept)"
@@ -48,21 +48,24 @@ def mixed_model(typical: TypicalTask) -> MixedModel:
     draws, means = model.heads.draws, weights["head.mean"]
     mean = rows @ means.view(draws, -1, rows.shape[1]).mT @ typical.contrasts.T
     mean[:, 0] += typical.centre
-    logits = Logits(mean, rows @ weights["head.factor"], rows.expand(draws, -1, -1))
-    found = typical.estimate(logits)
-    error = mean.std(0).numpy() if typical.sampled else (found.upper - found.value) / Z
+    unsampled = 0.0 if typical.sampled else typical.unsampled_variance(rows.expand(draws, -1, -1))
+    found = Estimate.of(mean, unsampled)
+    error = (mean.var(0, correction=int(draws > 1)) + unsampled).sqrt().numpy()
     columns = {"estimate": None, "std_error": error.ravel()} | found.columns("estimate")
     coefficients = estimates.table(typical.classes, {"term": names}, columns)
 
     own = np.ones(rows.shape[1], bool)
     own[list(model.network.fixed)] = False
     varying = np.flatnonzero((rows.numpy()[:, own] != 0).any(1))
-    terms, logits = [names[i] for i in varying], logits.map(lambda x: x[:, varying])
-    covariance = typical.gain**2 * (logits.between @ logits.between.mT).mean(0).numpy()
+    terms, roots = (
+        [names[i] for i in varying],
+        typical.gain * rows[varying] @ weights["head.factor"],
+    )
+    covariance = (roots @ roots.mT).mean(0).numpy()
     correlation = covariance[0] / np.sqrt(covariance[0, 0] * covariance.diagonal())
     groups, residual = group_scales(typical), noise(typical)
     others = [x.unsqueeze(1) for x in (*groups.values(), *residual.values())]
-    sizes = typical.size(torch.cat([typical.between(logits), *others], 1))
+    sizes = typical.size(torch.cat([roots.norm(dim=-1), *others], 1))
     components = {
         "group": ["task"] * len(terms) + [*groups] + ["Residual"] * len(residual),
         "term": terms + [_INTERCEPT] * len(groups) + [""] * len(residual),

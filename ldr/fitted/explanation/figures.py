@@ -75,7 +75,7 @@ def _mark_values(axis: Axis, values: pd.Series) -> None:
     elif len(values) <= 3:
         axis.set_ticks(values, [*map(shown, values)])
     else:
-        axis.set_major_locator(MaxNLocator(4, steps=_STEPS, integer=bool((values % 1 == 0).all())))
+        axis.set_major_locator(MaxNLocator(5, steps=_STEPS, integer=bool((values % 1 == 0).all())))
         axis.set_major_formatter(FuncFormatter(lambda x, _: shown(round(float(x), 12))))
 
 

@@ -1,4 +1,4 @@
-"""The error of the typical head where no sampler shows it: generalised least squares."""
+"""The error of the prior's mean where no sampler shows it: generalised least squares."""
 
 import numpy as np
 import torch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,7 @@ ASSOCIATIONS = (
 
 _LISTED_FEATURES, _CURVES, _TASKS_AT_AN_END, _LISTED_PARTS = 20, 9, 8, 10
 _CLASSES, _CURVES_OF_A_CLASS = 4, 3
+_SLIGHT = 0.05  # a logarithm whose ratio needs a third decimal
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class Effects:
         if not self.ratios:
             return like(effect, beside, signed=True)
         ratio = float(np.exp(min(effect, 700)))
-        return like(ratio, ratio, 3 if ratio >= 0.995 else 2)
+        if not 0.1 <= ratio < 10:
+            return number(ratio, 2)
+        return f"{ratio:.{3 if beside < _SLIGHT else 2}f}"
 
     def span(self, lower: float, upper: float) -> str:
         """An interval."""
@@ -96,6 +100,7 @@ def render(found: Explanation, row: int | None, task: Any) -> str:
         "ldr.fitted.explanation",
         START,
         found=found,
+        source=PurePath(found.table.source).name,
         effects=effects,
         associations=ASSOCIATIONS,
         outcome=layout.outcome,

@@ -27,8 +27,9 @@ def departures(
     """[draws, tasks, classes]: how far these tasks lie above the typical one, over these rows."""
     model, parts = typical.model, []
     network, size = model.network, model.network.latent_size
+    shared = typical.logits(inputs).design.mean(1, keepdim=True)
     if identical := network.sharing.identical:
-        common = typical.logits(inputs).between.mean(1)[:, None, None]
+        common = shared[:, None]
     else:  # each task has features of its own, so fewer rows are afforded
         inputs = inputs[:_ROWS_FOR_EACH].double()
     cost = model.heads.draws * network.likelihood.outputs * size
@@ -45,7 +46,8 @@ def departures(
         moments = heads.logits(common.new_zeros(()), common.expand(*heads.mean.shape[:2], 1, -1))
         parts.append([x.view(len(x), len(own), -1) for x in moments])
     mean, variance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return NormalMixture(mean @ typical.contrasts.T, variance @ typical.contrasts.square().T)
+    mean = mean @ typical.contrasts.T - shared @ typical.heads.mean.mT
+    return NormalMixture(mean, variance @ typical.contrasts.square().T)
 
 
 def summary(mixture: NormalMixture) -> Estimate:
@@ -58,7 +60,7 @@ def task_effects(typical: TypicalTask, inputs: Tensor, seed: int) -> pd.DataFram
     """As `Explanation.tasks` describes them."""
     tasks, count = typical.model.tasks, len(typical.model.tasks)
     own = departures(typical, inputs, np.arange(count))
-    # The average of the tasks is known far better than the prior's mean, and has each task in it.
+    # The average is itself uncertain, and has each task in it.
     variance = own.variance * (1 - 2 / count) + own.variance.sum(1, keepdim=True) / count**2
     effect = summary(
         NormalMixture(own.mean - own.mean.mean(1, keepdim=True), variance.clamp(min=0))
@@ -97,7 +99,7 @@ def variances(typical: TypicalTask, inputs: Tensor) -> pd.DataFrame:
     """As `Explanation.variance` describes them."""
     logits = typical.logits(inputs)
     mean, changes = logits.map(lambda x: x.mean(1)), logits.map(lambda x: x - x.mean(1, True))
-    found = [("tasks", typical.between(mean)), *group_scales(typical).items()]
+    found = [("tasks", typical.gain * mean.design.norm(dim=-1)), *group_scales(typical).items()]
     if typical.model.schema.features:
         found.append(("features", changes.mean.square().mean((1, 2)).sqrt()))
         found.append(("features by task", typical.between(changes).square().mean(1).sqrt()))

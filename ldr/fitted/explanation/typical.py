@@ -1,4 +1,8 @@
-"""The typical task, whose head is the mean of the prior, and how other tasks differ from it."""
+"""The typical task, whose head is the mean of all tasks' heads, and how they differ from it.
+
+The mean of the prior would not serve, because with a few tasks it stays near zero even where all
+their heads agree.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -11,6 +15,7 @@ from torch import Tensor
 
 from ldr.errors import LDRError
 from ldr.fitted.explanation.estimates import Estimate
+from ldr.fitted.explanation.heads import HeadMoments, head_moments
 from ldr.fitted.explanation.information import covariance_of_the_mean
 from ldr.fitted.state import ModelState
 from ldr.nn.predictor import slices
@@ -27,10 +32,10 @@ class Logits(NamedTuple):
 
     mean: Float[Tensor, "draws *rows classes"]
     """The typical task's."""
-    between: Float[Tensor, "draws *rows n"]
-    """Another task adds the product of this and its whitened head, whose prior is N(0, I)."""
+    design: Float[Tensor, "draws *rows n"]
+    """What a task's whitened head multiplies."""
     features: Float[Tensor, "draws *rows a"]
-    """What the typical head multiplies. It is empty where the draws show that head's error."""
+    """What the prior's mean multiplies. It is empty where the draws show that mean's error."""
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> "Logits":
         """The same linear function of the rows, applied to every field."""
@@ -67,19 +72,29 @@ class TypicalTask:
 
     def estimate(self, logits: Logits, variance: Tensor | float = 0.0) -> Estimate:
         """[rows, classes]: of the typical task's logits, with any further `variance`."""
-        if not self.sampled:
-            features = logits.features
-            by_head = torch.einsum("dra,dkab,drb->rk", features, self._covariance, features)
-            variance = variance + by_head @ self.contrasts.square().T / len(features)
-        return Estimate.of(logits.mean, variance)
+        if self.sampled:
+            own = _variance(logits.design, self.heads.error).mean(0).unsqueeze(-1)
+        else:
+            own = self.unsampled_variance(logits.features)
+        return Estimate.of(logits.mean, variance + own)
+
+    def unsampled_variance(self, features: Float[Tensor, "draws rows a"]) -> Tensor:
+        """[rows, classes]: that of the prior's mean on these, in a model that is not `sampled`."""
+        by_head = torch.einsum("dra,dkab,drb->rk", features, self._covariance, features)
+        return by_head @ self.contrasts.square().T / len(features)
 
     def between(self, logits: Logits) -> Float[Tensor, "draws *rows"]:
         """Their standard deviation over tasks."""
-        return self.gain * logits.between.norm(dim=-1)
+        return _variance(logits.design, self.heads.spread).sqrt()
 
     def size(self, draws: Tensor) -> Estimate:
         """Of a standard deviation."""
         return Estimate.of_size(draws, self.sampled)
+
+    @cached_property
+    def heads(self) -> HeadMoments:
+        """Of the model's tasks."""
+        return head_moments(self.model, self.contrasts)
 
     @cached_property
     def _covariance(self) -> Tensor:
@@ -98,5 +113,10 @@ class TypicalTask:
         features = matrix[:, 0, :, :0]
         if not self.sampled:
             features = network.sharing.head_inputs(network, weights, batch, False)[:, 0]
-        found = Logits(offset.mT @ self.contrasts.T, matrix[:, 0], features)
-        return found.map(lambda x: self.scale * x)
+        mean = offset.mT @ self.contrasts.T + matrix[:, 0] @ self.heads.mean.mT
+        return Logits(mean, matrix[:, 0], features).map(lambda x: self.scale * x)
+
+
+def _variance(design: Float[Tensor, "draws *rows n"], covariance: Tensor) -> Tensor:
+    rows = design.reshape(len(design), -1, design.shape[-1])
+    return ((rows @ covariance) * rows).sum(-1).clamp(min=0).view(design.shape[:-1])

@@ -74,6 +74,10 @@ class Encoder(nn.Module, ABC):
         """The encoder of a finished model, and any weights that this one has kept to itself."""
         return self, {}
 
+    def remembering(self, other: "Encoder") -> "Encoder":
+        """The same encoder, which need not run again on rows that its original has run on."""
+        return self
+
     def statistics(self, weights: Weights, batches: Iterable[Tensor]) -> Weights:
         """Further weights that are measured on training inputs once the draws are known."""
         return {}

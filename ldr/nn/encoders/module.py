@@ -213,6 +213,13 @@ class ModuleEncoder(Encoder):
         self._trained, self._cache = self.trained(), FeatureCache()
         self._standard = {name.removeprefix(_STANDARD): x.cpu() for name, x in standard.items()}
 
+    def remembering(self, other: Encoder) -> Encoder:
+        if not isinstance(other, ModuleEncoder):
+            return self
+        shallow = copy.copy(self)
+        shallow._cache = other._cache
+        return shallow
+
     def remember_modes(self) -> None:
         """What is now in eval mode, such as a frozen BatchNorm, stays in it through training."""
         self._trains = [part.training for part in self.module.modules()]

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from ldr.evaluation.formulas import Formulas
-from ldr.evaluation.rows import FITTING_CELLS, Rows
+from ldr.evaluation.baselines.formulas import Formulas
+from ldr.evaluation.baselines.rows import FITTING_CELLS, Rows
 from ldr.ragged.tasks import Indices
 
 _MOST_SLOPES, _ROW_CELLS, _TASK_CELLS = 32, 1 << 25, 1 << 21

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from ldr.evaluation.effects import Fixed, Random, Term
-from ldr.evaluation.formulas import Formulas
-from ldr.evaluation.rows import FITTING_CELLS, Array, Rows
-from ldr.evaluation.screening import sloped_inputs
+from ldr.evaluation.baselines.effects import Fixed, Random, Term
+from ldr.evaluation.baselines.formulas import Formulas
+from ldr.evaluation.baselines.rows import FITTING_CELLS, Array, Rows
+from ldr.evaluation.baselines.screening import sloped_inputs
 from ldr.ragged.tasks import Indices
 
 _MOST_ROUNDS, _SETTLED = 30, 5e-4

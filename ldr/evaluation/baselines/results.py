@@ -10,14 +10,14 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
-from ldr.evaluation.formulas import Normal
-from ldr.evaluation.last_value import History
-from ldr.evaluation.mixed import mixed_model
-from ldr.evaluation.options import Linear, Trees
-from ldr.evaluation.rows import FITTING_CELLS, Array, Rows
-from ldr.evaluation.search import Search
-from ldr.evaluation.task_noise import losses_by_task
-from ldr.evaluation.tuning import FEWEST_PAIRS, Setting, Training
+from ldr.evaluation.baselines.formulas import Normal
+from ldr.evaluation.baselines.last_value import History
+from ldr.evaluation.baselines.mixed import mixed_model
+from ldr.evaluation.baselines.options import Linear, Trees
+from ldr.evaluation.baselines.rows import FITTING_CELLS, Array, Rows
+from ldr.evaluation.baselines.search import Search
+from ldr.evaluation.baselines.task_noise import losses_by_task
+from ldr.evaluation.baselines.tuning import FEWEST_PAIRS, Setting, Training
 from ldr.likelihoods.base import Likelihood
 from ldr.progress import Progress
 
@@ -116,19 +116,6 @@ class Baselines:
         }[name]
         fitted = len(training.rows_for(option) if option else rows)
         return description + f", on {fitted:,} rows" * (fitted < len(rows))
-
-
-def baselines(
-    train: Rows,
-    test: Rows,
-    likelihood: Likelihood,
-    classes: bool,
-    seed: int,
-    progress: Progress | None,
-) -> dict[str, Baseline]:
-    """Tuned on `train`, and scored on `test`."""
-    tuned = Baselines.tune(train, likelihood, classes, seed, progress)
-    return tuned.results(train, test, likelihood)
 
 
 def _scores(training: Training, setting: Setting, test: Rows) -> Array:

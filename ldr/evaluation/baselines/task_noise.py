@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import optimize, special, stats
 
-from ldr.evaluation.rows import Array, Rows
+from ldr.evaluation.baselines.rows import Array, Rows
 from ldr.likelihoods.gaussian import NOISE
 
 _FREEDOM = 2.0, 1e4  # the prior is worth between so many rows

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from ldr.evaluation.effects import blocks
-from ldr.evaluation.fitters import Fitter
-from ldr.evaluation.rows import FITTING_CELLS, Array, Rows
-from ldr.evaluation.tree_inputs import TreeInputs, tree_inputs
+from ldr.evaluation.baselines.effects import blocks
+from ldr.evaluation.baselines.fitters import Fitter
+from ldr.evaluation.baselines.rows import FITTING_CELLS, Array, Rows
+from ldr.evaluation.baselines.tree_inputs import TreeInputs, tree_inputs
 from ldr.ragged.tasks import Indices
 
 

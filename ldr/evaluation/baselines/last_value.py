@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ldr.evaluation.formulas import Formulas
-from ldr.evaluation.rows import TUNING_CELLS, Array, Rows
+from ldr.evaluation.baselines.formulas import Formulas
+from ldr.evaluation.baselines.rows import TUNING_CELLS, Array, Rows
 from ldr.ragged.tasks import Indices
 
 _MOST_STEPS, _SETTLED = 40, 1e-3

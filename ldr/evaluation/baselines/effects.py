@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from ldr.evaluation.rows import Array, places
+from ldr.evaluation.baselines.rows import Array, places
 from ldr.ragged.tasks import Indices
 
 _FLAT, _LEAST_VARIANCE = 1e8, 1e-12

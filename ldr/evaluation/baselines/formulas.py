@@ -9,7 +9,7 @@ import torch
 from scipy import optimize, sparse, stats
 from torch import Tensor
 
-from ldr.evaluation.rows import Array, Rows
+from ldr.evaluation.baselines.rows import Array, Rows
 from ldr.likelihoods.base import Likelihood, Targets, Weights
 from ldr.likelihoods.gaussian import NOISE
 from ldr.likelihoods.mixture import NormalMixture

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ldr.evaluation.effects import Random
-from ldr.evaluation.formulas import Formulas
-from ldr.evaluation.rows import Array, Rows, places
-from ldr.evaluation.screening import sloped_inputs, telling_inputs
+from ldr.evaluation.baselines.effects import Random
+from ldr.evaluation.baselines.formulas import Formulas
+from ldr.evaluation.baselines.rows import Array, Rows, places
+from ldr.evaluation.baselines.screening import sloped_inputs, telling_inputs
 from ldr.ragged.tasks import Indices
 
 WIDEST = 256

@@ -11,9 +11,9 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-from ldr.evaluation.formulas import Formulas, formulas
-from ldr.evaluation.rows import Array, Rows
-from ldr.evaluation.tree_inputs import TreeInputs
+from ldr.evaluation.baselines.formulas import Formulas, formulas
+from ldr.evaluation.baselines.rows import Array, Rows
+from ldr.evaluation.baselines.tree_inputs import TreeInputs
 from ldr.likelihoods.base import Likelihood, WithScikitLearn
 
 Encode = Callable[[Rows], Any]

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ldr.evaluation.fitters import fitter
-from ldr.evaluation.last_value import History
-from ldr.evaluation.mixed import mixed_model
-from ldr.evaluation.options import GroupedTrees, Linear, Option, Separate, Trees
-from ldr.evaluation.rows import FITTING_CELLS, TUNING_CELLS, Array, Rows
-from ldr.evaluation.screening import sloped_inputs
-from ldr.evaluation.search import Search, Tried
-from ldr.evaluation.tree_inputs import WIDEST, has_categories
+from ldr.evaluation.baselines.fitters import fitter
+from ldr.evaluation.baselines.last_value import History
+from ldr.evaluation.baselines.mixed import mixed_model
+from ldr.evaluation.baselines.options import GroupedTrees, Linear, Option, Separate, Trees
+from ldr.evaluation.baselines.rows import FITTING_CELLS, TUNING_CELLS, Array, Rows
+from ldr.evaluation.baselines.screening import sloped_inputs
+from ldr.evaluation.baselines.search import Search, Tried
+from ldr.evaluation.baselines.tree_inputs import WIDEST, has_categories
 from ldr.likelihoods.base import Likelihood
 
 FEWEST_PAIRS = 5

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ldr.evaluation.fitters import Fitter
-from ldr.evaluation.options import Option
-from ldr.evaluation.rows import Array, Rows
+from ldr.evaluation.baselines.fitters import Fitter
+from ldr.evaluation.baselines.options import Option
+from ldr.evaluation.baselines.rows import Array, Rows
 from ldr.ragged.tasks import Indices
 
 FOLDS = 5
