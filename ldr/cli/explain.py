@@ -64,19 +64,15 @@ def _learned_from(run: Path, data: TrainingRows) -> TrainingRows:
     listed = sources.of_run(run)
     for source in listed:
         if path := source.find():
-            names = {key: name for key, name in source.names.items() if getattr(data, key) is None}
-            return replace(data, **names, path=str(path))
-    if not listed:
-        raise LDRError(f"{run} does not say where its rows are. Give data.path=FILE.")
-    lost = f"The run learned from {listed[0].places[-1]}, which is not found from here."
-    raise LDRError(f"{lost} Give data.path=FILE.")
+            return sources.rows_at(source, path, data)
+    raise LDRError(sources.lost(run, *listed[:1]))
 
 
 def _summarise(found: Explanation) -> None:
     effects, schema, name = report.Effects.of(found), found.model.schema, found.typical.classes[0]
-    of_class = f", for {name!r}" if name else ""
-    rising = f"{schema.likelihood.rising}{of_class}"
-    terminal.item("Outcome", f"{schema.layout.outcome}; effects are on {rising}")
+    terminal.item("Outcome", f"{schema.layout.outcome}; effects are on {schema.likelihood.rising}")
+    if name:
+        terminal.item("Class", f"{name!r}; the report has the others")
     features = report.by_class(found.features, name).head(_TOLD_FEATURES).to_dict("records")
     for number, row in enumerate(features):
         words = listing([row["feature"]])
@@ -88,5 +84,6 @@ def _summarise(found: Explanation) -> None:
         terminal.item(
             "Overlap", f"others nearly determine {listing(found.correlated['feature'], 5)}"
         )
-    terminal.paragraph("Tasks", report.on_tasks(report.by_class(found.tasks, name)))
+    if not found.typical.standardised:
+        terminal.paragraph("Tasks", report.on_tasks(report.by_class(found.tasks, name)))
     terminal.paragraph("Note", report.ASSOCIATIONS)

@@ -1,7 +1,6 @@
 """`ldr plan`."""
 
 import json
-import textwrap
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -33,11 +32,11 @@ def run(config: Plan) -> None:
         words = f"The data is too thin for a forecast: {reason}. Collect more, and ask again."
         _write(out, {"recommendation": words, "too_thin": True})
         remove(out / _FIGURE)
-        return _say("Advice", words)
+        return terminal.paragraph("Advice", words)
 
     data = config.data
     real = _read(model, data) if data.path else _learned_from(model, expand(config.run), data)
-    unchecked = check.obstacle(model, real) if config.refits else "refits=false"
+    unchecked = check.obstacle(model, real) if config.refits else "refits is false"
     with terminal.progress_bars() as bar:
         found = forecast(model, real, config.seed, bar("Forecasting"), not unchecked)
         if not unchecked:
@@ -48,7 +47,7 @@ def run(config: Plan) -> None:
         figure.draw(found).savefig(draft, format="png", dpi=130)
     _summarise(found, plan)
     if model.schema.layout.shares_rows:
-        _say("", "Each filled cell of a label column counts as a row here.")
+        terminal.paragraph("", "Each filled cell of a label column counts as a row here.")
     terminal.item("Wrote", f"{out / _PLAN} and {out / _FIGURE}")
 
 
@@ -62,12 +61,10 @@ def _learned_from(model: FittedModel, run: Path, data: TrainingRows) -> Tasks:
     found, failures = None, []
     for source in sources.of_run(run):
         if not (path := source.find()):
-            lost = f"The run learned from {source.places[-1]}, which is not found from here."
-            failures.append(f"{lost} Give data.path=FILE.")
+            failures.append(sources.lost(run, source))
             continue
-        names = {key: name for key, name in source.names.items() if getattr(data, key) is None}
         try:
-            more = _read(model, replace(data, **names, path=str(path)))
+            more = _read(model, sources.rows_at(source, path, data))
         except LDRError as error:
             failures.append(str(error))
             continue
@@ -75,8 +72,7 @@ def _learned_from(model: FittedModel, run: Path, data: TrainingRows) -> Tasks:
         if rows.share(model, found) >= rows.NEARLY_ALL:
             break
     if found is None or (failures and rows.share(model, found) < rows.ENOUGH):
-        unsaid = f"{run} does not say where its rows are. Give data.path=FILE."
-        raise LDRError(failures[0] if failures else unsaid)
+        raise LDRError(failures[0] if failures else sources.lost(run))
     return found
 
 
@@ -134,33 +130,32 @@ def _summarise(found: Forecast, plan: dict[str, Any]) -> None:
         return "{} ({} to {})".format(*map(advice.amount, plan[key].values()))
 
     terminal.item("Today", f"{found.tasks:,} tasks of {advice.amount(found.rows)} rows on average")
-    _say("Learned", f"a = {spanned('a')} weights for each task, and b = {spanned('b')} shared")
+    terminal.paragraph(
+        "Learned", f"a = {spanned('a')} weights for each task, and b = {spanned('b')} shared"
+    )
     for times in MULTIPLES[1:3]:
         terminal.item(f"{times}x tasks", advice.nats(found.change(times, 1)))
         terminal.item(f"{times}x rows", advice.nats(found.change(1, times)))
     behind = f"starts {plan['new_task_gap']:.2g} nats a row behind a trained one"
-    _say(
+    terminal.paragraph(
         "New task",
         f"{behind}, and closes 90% of that with {spanned('labels_for_a_new_task')} labels",
     )
     worth = advice.amount(plan["rows_worth_one_task"])
-    _say("Worth", f"to today's tasks, one more task is worth {worth} more rows of their own")
+    terminal.paragraph(
+        "Worth", f"to today's tasks, one more task is worth {worth} more rows of their own"
+    )
     _summarise_check(plan["check"])
-    _say("Advice", plan["recommendation"])
+    terminal.paragraph("Advice", plan["recommendation"])
 
 
 def _summarise_check(found: dict[str, Any]) -> None:
     if found["checked"]:
         aside = f"scored on {found['rows_aside']:,} training rows that were set aside"
-        _say("Check", f"{check.FITS} refits, {aside}, have corrected the forecast")
+        terminal.paragraph("Check", f"{check.FITS} refits, {aside}, have corrected the forecast")
         line = "predicted {predicted:+.4f}, measured {measured:+.4f} (s.e. {standard_error:.4f})"
         for what in ("tasks", "rows"):
-            _say("", f"from half the {what} to all: {line.format(**found[what])}")
+            terminal.paragraph("", f"from half the {what} to all: {line.format(**found[what])}")
     else:
-        _say("Check", f"The forecast is unchecked, because {found['reason']}.")
-    _say("Record", found["record"])
-
-
-def _say(title: str, text: str) -> None:
-    for number, line in enumerate(textwrap.wrap(text, 88)):
-        terminal.item("" if number else title, line)
+        terminal.paragraph("Check", f"The forecast is unchecked, because {found['reason']}.")
+    terminal.paragraph("Record", found["record"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ldr.cli import terminal
 from ldr.cli.folders import METRICS, begins_with, check_replaceable, holds_run
-from ldr.errors import listing
+from ldr.errors import counted, listing
 from ldr.evaluation import report
 from ldr.evaluation.comparison import Comparison
 from ldr.files import write_text
@@ -53,6 +53,5 @@ def summarise(comparison: Comparison) -> None:
         terminal.item("" if others else "Baselines", comparison.caveat)
     if "worse" in (by_task := comparison.by_task) and by_task["worse"].any():
         worse = by_task[by_task["worse"]].sort_values("gain")["task"]
-        terminal.item(
-            "Alone", f"{len(worse):,} would gain from a linear model of their own: {listing(worse)}"
-        )
+        better = f"a linear model of the task alone does better on {counted(len(worse), 'task')}"
+        terminal.item("Alone", f"{better}: {listing(worse)}")

@@ -3,14 +3,14 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ldr.cli import folders
-from ldr.cli.settings import LabelledRows
+from ldr.cli.settings import LabelledRows, TrainingRows
 from ldr.files import expand
 
 _NAMES = [entry.name for entry in fields(LabelledRows) if entry.name != "path"]
@@ -59,6 +59,20 @@ def of_run(run: Path, later: tuple[Path, ...] = ()) -> list[Source]:
         return [*earlier, Source(places(data["path"]), _names(data))]
     except _UNREADABLE:
         return []
+
+
+def rows_at(source: Source, path: Path, data: TrainingRows) -> TrainingRows:
+    """The settings that read it where it was found. Those that `data` gives come first."""
+    names = {key: name for key, name in source.names.items() if getattr(data, key) is None}
+    return replace(data, **names, path=str(path))
+
+
+def lost(run: Path, source: Source | None = None) -> str:
+    """That this table of the run is not found, or that the run names none."""
+    if source is None:
+        return f"{run} does not say where its rows are. Give data.path=FILE."
+    gone = f"The run learned from {source.places[-1]}, which is not found from here."
+    return f"{gone} Give data.path=FILE."
 
 
 def to_json(sources: list[Source], run: Path) -> str:

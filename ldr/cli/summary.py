@@ -10,10 +10,13 @@ from ldr.data.encoding import times
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.text import Text
+from ldr.data.folds import read_times
 from ldr.data.schema import Feature
 from ldr.errors import listing
 from ldr.fitted.convergence import Convergence
 from ldr.fitted.model import FittedModel
+
+_SHORT = 3
 
 
 def data(dataset: TaskDataset, source: str | None) -> None:
@@ -32,6 +35,11 @@ def data(dataset: TaskDataset, source: str | None) -> None:
     lacking = " or no ".join(["label", *filter(needs.get, needs)])
     skipped = f"; skipped {dataset.unlabelled:,} with no {lacking}" if dataset.unlabelled else ""
     item("Read", f"{source}: {', '.join(counts)} rows{skipped}")
+    if (held := dataset.schema.held_rows) and held.time and "test" in dataset.splits:
+        test = dataset.splits["test"]
+        first = test.rows[read_times(test, held.time).argmin()]
+        cell = test.table.text(test.table.require(held.time, "")).iloc[first]
+        item("", f"the test rows are the latest by {held.time!r}, from {cell!r} on")
     fewest, most = dataset.train.lengths.min(), dataset.train.lengths.max()
     sizes = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
     item("Tasks", f"{len(dataset.train):,}, with {sizes} training rows each")
@@ -87,6 +95,15 @@ def convergence(check: Convergence | None) -> None:
     answer = "yes" if check.converged else "NO, so raise trainer.max_steps"
     found = f"R-hat is {check.r_hat:.2f} between {check.compared}; the limit is {check.limit:.2f}"
     item("Converged", f"{answer}: {found}")
+
+
+def short_run(fitted: FittedModel, steps: int) -> None:
+    """Print that a run is far shorter than the default, since it may pass the check regardless."""
+    usual = fitted.network.likelihood.training_steps
+    if fitted.network.encoder.pure and _SHORT * steps < usual:
+        item(
+            "", f"{steps:,} steps may be too few: trainer.max_steps is by default {usual:,} or more"
+        )
 
 
 def stopped(config: Train, cause: str) -> None:

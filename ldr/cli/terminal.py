@@ -55,14 +55,14 @@ def scores(overall: dict[str, Any], title: str | None = None) -> None:
     """Print the `overall` of some `Scores`."""
     found = {title: overall[k] for k, title in _SCORES.items() if overall.get(k) is not None}
     shown = [f"{title} {short(value, 4)}" for title, value in found.items()]
-    where = f"on {overall['rows']:,} rows of {overall['tasks']:,} tasks"
+    where = f"on {counted(overall['rows'], 'row')} of {counted(overall['tasks'], 'task')}"
     title = title or ("In-sample" if overall["in_sample"] else overall["split"].capitalize())
     item("Scores" if title == "All" else title, f"{', '.join(shown)}, {where}")
     if overall["in_sample"]:
         item("", "Training rows are among these, so new rows will score worse. For honest scores,")
         item("", "run `ldr validate` on the table, or train with data.holdout_rows=0.2.")
-    if overall["unknown_tasks"]:
-        item("", f"{overall['unknown_tasks']:,} of the tasks are new, so the prior answered.")
+    if new := overall["unknown_tasks"]:
+        item("", f"{new:,} of the tasks {'are' if new > 1 else 'is'} new, so the prior answered.")
     for group, rows in overall.get("unknown_levels", {}).items():
         unknown_levels(group, rows)
 

@@ -143,6 +143,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
         timed_out = config.trainer.max_time and (timer.time_remaining() or 0) <= 0
         summary.stopped(config, "trainer.max_time" if timed_out else "a callback")
     summary.convergence(settled)
+    summary.short_run(module.fitted, steps)
     terminal.solver(kernels.USED)
     for overall in (first, *others):
         terminal.scores(overall)

@@ -21,9 +21,12 @@ Times = NDArray[np.float64]
 
 
 def times_of(examples: Examples, name: str | None) -> Times | None:
-    """Each example's time from the column of that name, if one is named. Dates become days."""
-    if not name:
-        return None
+    """Each example's time, if a column is named."""
+    return read_times(examples, name) if name else None
+
+
+def read_times(examples: Examples, name: str) -> Times:
+    """Each example's time from the column of that name. Dates become days."""
     table = examples.table
     column = table.require(name, "Check data.time.")
     found = _numbers_or_days(table, column)
@@ -33,11 +36,13 @@ def times_of(examples: Examples, name: str | None) -> Times | None:
 
 
 def _numbers_or_days(table: Table, column: str) -> Times:
-    if form := times.typed_form(table, column):
-        return times.days(table, column, form)
-    if table.numbers(column)[1].mean() <= 0.5:
+    form = times.typed_form(table, column) or times.form_of_months(table, column)
+    if not form and table.numbers(column)[1].mean() <= 0.5:
         return table.finite_numbers(column, "is not a number, unlike the other times.")
-    return times.days(table, column, times.form_of(table, column) or times.ISO)
+    remedy = "For data.time, write times as numbers or as YYYY-MM-DD."
+    return times.days(
+        table, column, form or times.form_of(table, column, remedy) or times.ISO, remedy
+    )
 
 
 @dataclass(frozen=True)
@@ -99,9 +104,11 @@ class HeldRows:
 
 
 def _fingerprint(examples: Examples) -> int:
-    """Of places and not of text, so that it is the same in any file format."""
-    labels = examples.labels.factorised(examples.labels.names[0])[0]
-    return zlib.crc32(np.stack([pd.factorize(examples.tasks)[0], labels]).astype("<i8").tobytes())
+    """Of places and rounded numbers, and not of text, so that it is the same in any file format."""
+    labels, (column,) = examples.labels, examples.labels.names
+    numbers = np.nan_to_num(labels.numbers(column)[0]).clip(-1e38, 1e38) + 0.0
+    parts = pd.factorize(examples.tasks)[0], labels.factorised(column)[0], numbers
+    return zlib.crc32(np.stack(parts).astype("<f4").tobytes())
 
 
 def _strata(examples: Examples, layout: Layout) -> Indices:

@@ -28,7 +28,7 @@ from ldr.data.layouts import Layout, layout_of
 from ldr.data.layouts.base import Query
 from ldr.data.matrix import Matrix
 from ldr.data.storage import allocate
-from ldr.data.table import Table
+from ldr.data.table import Table, column_key
 from ldr.errors import LDRError, counted, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
@@ -50,6 +50,10 @@ _KINDS = {
     "text": Text,
 }
 _MOST_WARNINGS = 5
+_LATER = (
+    "some times lie far outside those of training, so the model extends a trend to them. To leave "
+    "the trend out, list the column in data.ignore as well as in data.time."
+)
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,7 @@ class Schema:
         for feature in self.features:
             column = self.locate(feature, table)
             if warning := feature.encode(table, column, inputs[:, start : start + feature.width]):
-                warnings.append((column, warning))
+                warnings.append((column, _LATER if self._is_time(feature) else warning))
             start += feature.width
         if warn:
             _warn(table, warnings)
@@ -196,6 +200,11 @@ class Schema:
         """The table of some loaders, with its columns named as the layout has them."""
         names = {"task": self.layout.task, "label": self.layout.classes or self.layout.label}
         return replace(loaded, frame=loaded.frame[list(names)].rename(columns=names))
+
+    def _is_time(self, feature: Feature) -> bool:
+        return isinstance(feature, Numeric) and column_key(feature.name) == column_key(
+            self.time or ""
+        )
 
     @cached_property
     def _names(self) -> set[str]:

@@ -22,6 +22,7 @@ from ldr.wording import number
 _FEWEST_TRAINING_ROWS = 10
 _FALSE_DISCOVERIES, _FEWEST_TESTED_ROWS = 0.1, 5
 _WITHOUT_SHARING = ("base_rate", "pooled", "separate")
+_OF_THE_TASK = ("separate", "last_value")
 _OF_ORDER = ("auc", "concordance")
 NO_BASELINES = "baselines=false left the baselines out."
 _UNSEEN_OVERLAP = "If the model was trained on some of the scored rows, that cannot be seen here."
@@ -149,6 +150,8 @@ def beside(
     """With what baselines found on the same rows. `fitted` marks those of tasks that they saw."""
     if not found:
         return alone(model, scores, "There are too many classes and inputs to tune a baseline.")
+    if not fitted.any():  # a task with no rows has no model of its own
+        found = {name: baseline for name, baseline in found.items() if name not in _OF_THE_TASK}
     methods, by_task, _, shared = alone(model, scores, "")
     rows, by_task, losses = scores.rows, by_task.set_index("task"), {}
     for name, (description, own_losses, answers) in found.items():

@@ -1,6 +1,6 @@
 """The report on how well a model predicts."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -16,16 +16,23 @@ START = "<!DOCTYPE html>\n<!-- ldr evaluate -->"
 _FEWEST_LISTED, _MOST_LISTED = 10, 25
 
 
+class Folds(NamedTuple):
+    """What the report says of cross-validation."""
+
+    description: str
+    by_tasks: bool
+    warning: str | None
+
+
 def render(
     model: ModelState,
     table: Table,
     scores: Scores,
     comparison: Comparison,
     run: str,
-    how: str | None = None,
-    notes: Sequence[str | None] = (),
+    folds: Folds | None = None,
 ) -> str:
-    """The report's HTML. It names the `run`, unless it is told `how` else the rows were scored."""
+    """The report's HTML. It is of the `run`; or of some `folds`, of which the model is the last."""
     layout, likelihood = model.schema.layout, model.schema.likelihood
     inputs = diagnostics.probe(model, layout.examples(table).table)
     by_task = comparison.by_task
@@ -41,8 +48,8 @@ def render(
     return pages.render(
         "ldr.evaluation",
         START,
-        how=how or f"The run is {run}.",
-        notes=[comparison.caveat, *notes],
+        run=run,
+        folds=folds,
         source=table.source,
         outcome=layout.outcome,
         predicted=layout.predicted(likelihood),
@@ -55,7 +62,7 @@ def render(
         worse=len(worse),
         behind=int((by_task["gain"] < 0).sum()) if "gain" in by_task else None,
         calibration=figures.calibration(likelihood.calibration(scores.rows)),
-        by_size=figures.by_size(by_task),
+        by_size=figures.by_size(by_task) if by_task["training_rows"].any() else None,
         task_map=figures.task_map(places, worse),
         laid_out=(len(places), len(model.tasks)),
         patterns=figures.features(variances) if len(variances) else None,

@@ -15,6 +15,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.errors import LDRError
 from ldr.fitted.format import Model
+from ldr.fitted.overlap import overlapping
 from ldr.fitted.state import ModelState
 from ldr.likelihoods.extras import group_key
 from ldr.likelihoods.predictive import Predictive
@@ -54,6 +55,8 @@ def evaluate(
         raise LDRError(f"{table.source} has no labelled rows to score.")
     if every_row or examples.splits[0] == "all":
         in_sample = trained_on(model, examples.where(examples.for_training))
+        if model.schema.held_rows and not in_sample:  # whose tasks' digests are of only some rows
+            in_sample = _includes_training_rows(model, examples)
         return score(model, examples, "all", in_sample, progress)
     if (test := examples.splits == "test").any():
         # A run may have been told to ignore the split.
@@ -163,6 +166,26 @@ def _classified(model: ModelState, examples: Examples, progress: Progress | None
         loss[rows] = -np.log(np.take_along_axis(probabilities, numbers[None, rows], 0)[0])
     columns = {"task": examples.tasks, "row": examples.rows, "known_task": True, "label": right}
     return pd.DataFrame(columns | {"prediction": probability, "log_loss": loss})
+
+
+def _includes_training_rows(model: ModelState, examples: Examples) -> bool:
+    """For a table that is not the one from which the run held rows out. If it may be, it warns."""
+    if (found := has_seen(model, examples)) or len(examples) > model.tasks["rows"].sum():
+        log.warning(
+            f"{examples.table.source} differs from the run's table in its rows or their order, so "
+            "the rows that data.holdout_rows held out are not found, and every row is scored. "
+            "Any that the model was trained on flatter it."
+        )
+    return found
+
+
+def has_seen(model: ModelState, examples: Examples) -> bool:
+    """Whether any are clearly among the rows that it learned from. Plain rows recur by chance."""
+    examples = examples.where(model.example_numbers(examples) >= 0)
+    if not len(examples):
+        return False
+    tasks = model.schema.tasks(examples, model.example_numbers(examples), len(model.tasks), False)
+    return bool(overlapping(model, tasks, np.arange(len(model.tasks))).any())
 
 
 def trained_on(model: ModelState, examples: Examples) -> bool:

@@ -21,6 +21,7 @@ from ldr.data.schema import Schema
 from ldr.data.table import Table, column_key
 from ldr.data.values import level_keys, places
 from ldr.errors import LDRError, listing
+from ldr.evaluation.scores import has_seen, trained_on
 from ldr.fitted.backfitting.system import incidence_of
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
@@ -94,6 +95,19 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
 
 def _differs(setting: str) -> LDRError:
     return LDRError(f"init keeps the earlier run's encoding of the columns, and {setting} differs.")
+
+
+def check_held_rows(earlier: ModelState, table: Table, dataset: TaskDataset) -> None:
+    """Refuse to test on rows that the earlier run learned from."""
+    if not (dataset.schema.held_rows and "test" in dataset.splits):
+        return
+    earlier = replace(earlier, schema=earlier.schema.with_layout(dataset.schema.layout))
+    every = dataset.schema.layout.examples(table).spelt_as(earlier.tasks.index)
+    if trained_on(earlier, every) or has_seen(earlier, dataset.splits["test"]):
+        raise LDRError(
+            "init has learned from rows that data.holdout_rows holds out, so they cannot test it. "
+            "Hold out the same rows as the earlier run did, or only rows that are new."
+        )
 
 
 def warn_of_lost_heads(earlier: ModelState, dataset: TaskDataset) -> None:

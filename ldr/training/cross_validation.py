@@ -71,9 +71,9 @@ class Validation:
 
     def report(self) -> str:
         """The report's HTML. Its figures of the model's insides are of the last fold."""
-        notes = [self.convergence.warning] if self.convergence else []
-        given = self._model, self._table, self._scores, self.comparison
-        return report.render(*given, "", self._description, notes)
+        warning = self.convergence.warning if self.convergence else None
+        folds = report.Folds(self._description, self.metrics["by"] == "tasks", warning)
+        return report.render(self._model, self._table, self._scores, self.comparison, "", folds)
 
 
 def validate(
@@ -131,11 +131,8 @@ class CrossValidation:
         self.dataset: TaskDataset = whole.dataset
         """The whole table's, which only says what its columns are. No fold uses its encoding."""
         self._table, layout = whole.table, whole.dataset.schema.layout
-        if layout.exclusive and self._folding.by == "tasks":
-            raise LDRError(
-                "A class with no training rows cannot be chosen, so by=tasks cannot score classes. "
-                "Training with data.holdout_tasks measures how quickly new ones are learned."
-            )
+        if folding.by == "tasks":
+            _check_new_tasks(whole.dataset)
         examples = layout.examples(whole.table)
         self._untouched = int((examples.splits == "test").sum())
         self._examples = examples = examples.where(examples.splits != "test")
@@ -162,12 +159,13 @@ class CrossValidation:
                 if progress:
                     progress(number * total + done, len(self._folds) * total)
 
+            where = f"In fold {number + 1} of {len(self._folds)}: "
             try:
-                with self._warnings.only():
+                with self._warnings.only(where):
                     model, convergence = self._fitted(fold, in_all)
                     rows, baselines = self._scored(model, fold)
             except LDRError as error:
-                raise LDRError(f"In fold {number + 1} of {len(self._folds)}: {error}") from error
+                raise LDRError(f"{where}{error}") from error
             results.append(_Result(rows.assign(fold=number + 1), baselines, convergence))
         return self._joined(model, results)
 
@@ -206,7 +204,9 @@ class CrossValidation:
 
     def _joined(self, model: FittedModel, results: list[_Result]) -> Validation:
         rows = pd.concat([result.rows for result in results], ignore_index=True)
-        scores = summarised(model.schema, rows, "held_out", in_sample=False)
+        # Intervals take the examples of one `row` together, and a new task's all share its luck.
+        together = rows.assign(row=rows["task"]) if self._folding.by == "tasks" else rows
+        scores = summarised(model.schema, together, "held_out", in_sample=False)
         if self._folding.baselines:
             baselines = _baselines([result.baselines for result in results])
             compared = comparison.beside(model, scores, baselines, rows["known_task"])
@@ -238,6 +238,19 @@ def _check(folding: FoldSettings, data: dict[str, Any], module: LDRModule) -> No
         raise LDRError(f"by={folding.by} needs at least folds=2.")
     if folding.by != "time" and data.get("time") and not folding.baselines:
         raise LDRError("data.time is for by=time or for a baseline, and there is neither.")
+
+
+def _check_new_tasks(dataset: TaskDataset) -> None:
+    layout, likelihood = dataset.schema.layout, dataset.schema.likelihood
+    remedy = "Training with data.holdout_tasks measures how quickly new ones are learned."
+    if layout.exclusive:
+        raise LDRError(
+            f"A class with no rows cannot be chosen, so by=tasks cannot score classes. {remedy}"
+        )
+    if layout.shares_rows and likelihood.task_extras(pd.Index(dataset.task_ids)):
+        raise LDRError(
+            f"A label column with no rows has no units, so by=tasks cannot score it. {remedy}"
+        )
 
 
 def _labels(examples: Examples) -> np.ndarray:
@@ -274,15 +287,18 @@ class _FirstWarnings(logging.Filter):
 
     def __init__(self) -> None:
         super().__init__()
+        self._prefix = ""
         self._earlier, self._current = set[tuple[str, int]](), set[tuple[str, int]]()
 
     def filter(self, record: logging.LogRecord) -> bool:
+        record.msg = f"{self._prefix}{record.msg}"
         self._current.add(place := (record.pathname, record.lineno))
         return place not in self._earlier
 
     @contextmanager
-    def only(self) -> Iterator[None]:
-        """For one stage of the work."""
+    def only(self, prefix: str = "") -> Iterator[None]:
+        """For one stage of the work, whose warnings get the prefix."""
+        self._prefix = prefix
         names = [name for name in logging.root.manager.loggerDict if name.startswith("ldr.")]
         for name in names:
             logging.getLogger(name).addFilter(self)

@@ -59,6 +59,7 @@ class TaskDataModule(LightningDataModule):
             self.table = self.init.schema.read(given.table, given.decimal, given.skip_rows)
             schema = continuation.schema(self.init, self.table, given)
             self.dataset = prepare(self.table, given, schema, seen=list(self.init.tasks.index))
+            continuation.check_held_rows(self.init, self.table, self.dataset)
             continuation.warn_of_lost_heads(self.init, self.dataset)
         self.monitor, self.seed = given.monitor, given.seed
         self._given_batch_rows, self._given_task_rows = given.batch_rows, given.task_rows

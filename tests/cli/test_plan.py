@@ -83,7 +83,7 @@ def test_refits_check_the_plan_of_an_adapted_run_as_it_was_trained(monkeypatch, 
     assert seen[0] == (4, 256, 288) and len(seen) == 4 and checked["check"]["rows_aside"] == 96
     assert "predicted {predicted:+.4f}, measured".format(**checked["check"]["rows"]) in said
     quick, said = planned("refits=false")
-    assert len(seen) == 4 and "unchecked, because refits=false" in said
+    assert len(seen) == 4 and "unchecked, because refits is false" in said
     assert quick["changes"] != checked["changes"] and quick["b"] == checked["b"]
     monkeypatch.setattr(plain, "fit", failing)
     failed, said = planned()

@@ -45,11 +45,23 @@ def test_evaluate_finds_the_rows_that_training_held_out(home):
     assert scored["log_loss"] == pytest.approx(trained["log_loss"]) and len(scored["methods"]) > 1
 
 
+def test_training_rows_are_never_passed_off_as_test_rows(home, capsys):
+    FRAME[::-1].to_csv("other.csv", index=False)
+    words = [f"run={home}/run", "data.path=other.csv", "baselines=false", "out=scores"]
+    assert main(["evaluate", *words]) == 0 and read("scores/metrics.json")["in_sample"]
+    assert "every row is scored" in capsys.readouterr().err
+    again = ["train", f"data.path={home}/rows.csv", f"init={home}/run", "trainer.max_steps=2"]
+    assert main([*again, "data.holdout_rows=0.25"]) == 0
+    assert main([*again, "data.holdout_rows=0.5"]) == 2
+    assert "cannot test it" in capsys.readouterr().err
+
+
 def test_a_run_that_is_cut_short_says_so_everywhere_and_names_the_next_step(home, capsys):
     assert main(["train", f"data.path={home}/rows.csv", *COLUMNS, *BRIEF, "out=run"]) == 0
     said, check = capsys.readouterr(), read("run/metrics.json")["convergence"]
     assert "ldr validate" in said.out and "data.holdout_rows" in said.out
     assert not check["converged"] and "Converged NO" in said.out and "trainer.max_steps" in said.err
+    assert "30 steps may be too few" in said.out
     logged = EventAccumulator("run/tensorboard").Reload().Scalars("convergence/r_hat")
     assert logged[-1].value == pytest.approx(check["r_hat"])
     for report in ("why", "folds"):
@@ -103,6 +115,7 @@ def test_a_browser_shows_names_as_text(home, report):
         (["explain", "run=HOME/run", "row=500"], "has no row 500"),
         (["explain", "run=HOME/run", "out=HOME/folds"], "this command did not write it"),
         (["validate", "data.path=HOME/rows.csv", "out=HOME/run"], "this command did not write it"),
+        (["explain", "run=HOME/run", "task=typo"], "has no task 'typo'"),
         (["validate"], "Give data.path"),
         (["validate", "data.path=HOME/rows.csv", "logger=csv"], "logger"),
         (["validate", "data.path=HOME/rows.csv", "init=HOME/run"], "no setting init"),

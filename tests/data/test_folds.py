@@ -48,9 +48,12 @@ def test_held_out_rows_touch_no_encoder():
 
 WEEKS = pd.Timestamp("2023-12-04") + pd.to_timedelta(7 * FRAME["week"], "D")
 MONTHS = (pd.Period("2023-06") + FRAME["week"]).astype(str)
+OTHER_MONTHS = [pd.to_datetime(MONTHS).dt.strftime(form) for form in ("%m.%Y", "%b %Y")]
 
 
-@pytest.mark.parametrize("times", [FRAME["week"], WEEKS, WEEKS.dt.strftime("%d/%m/%Y"), MONTHS])
+@pytest.mark.parametrize(
+    "times", [FRAME["week"], WEEKS, WEEKS.dt.strftime("%d/%m/%Y"), MONTHS, *OTHER_MONTHS]
+)
 def test_the_latest_rows_are_held_out_however_times_are_written(times):
     frame = FRAME.assign(when=times).sample(frac=1, random_state=0)
     assert set(held(frame, holdout_rows=0.2, time="when")["week"]) == {16, 17, 18, 19}
@@ -67,7 +70,7 @@ def test_only_the_runs_own_table_is_split_again():
     FRAME.to_csv("rows.csv", index=False)
     again = schema.examples(read_table("rows.csv"))
     assert [*np.flatnonzero(again.splits == "test")] == [*held(FRAME, holdout_rows=0.2).index]
-    assert set(schema.examples(read_table(FRAME.assign(label=1.0))).splits) == {"all"}
+    assert set(schema.examples(read_table(FRAME.eval("label = label + 1"))).splits) == {"all"}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_only_the_runs_own_table_is_split_again():
         (table(), {"holdout_rows": 0.2}, "has test rows already"),
         (FRAME, {"time": "week"}, "none is held out"),
         (FRAME, {"holdout_rows": 0.2, "time": "month"}, "no column 'month'"),
-        (FRAME, {"holdout_rows": 0.2, "time": "colour"}, "row 1.* is not a date"),
+        (FRAME, {"holdout_rows": 0.2, "time": "colour"}, "row 1.* is not a date.* For data.time"),
         (FRAME.assign(week=3), {"holdout_rows": 0.2, "time": "week"}, "rows at two times"),
         (
             FRAME.replace({"week": {5: np.nan}}),

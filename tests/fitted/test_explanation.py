@@ -196,6 +196,7 @@ def test_arrays_wide_tables_and_tables_without_features_are_explained():
     wide = pd.DataFrame({"x": x[:, 0], "cm": 100 * x[:, 0] + x[:, 1], "m": x[:, 0] + x[:, 2]})
     found = fit(wide, 30, {"labels": ["cm", "m"]}).fitted.explain(wide)
     assert "standard deviations" in found.unit and "m" in [*found.contributions(0, "M")["value"]]
+    assert "Which tasks really differ" not in found.report()
     bare = table()[["task", "label"]]
     found = fit(bare, 8, features=0, hidden=None).fitted.explain(bare)
     assert found.features.empty and "Which tasks really differ" in found.report()

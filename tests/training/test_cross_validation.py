@@ -94,6 +94,7 @@ def test_every_kind_of_table_is_validated(frame, settings, labels):
         ({"holdout_rows": 0.2}, "leave data.holdout_rows out"),
         ({"holdout_tasks": 2}, "use by=tasks"),
         ({"features": ["x9"]}, "Check data.features"),
+        ({"labels": ["x1", "x2"], "ignore": ["task"], "by": "tasks"}, "has no units"),
         ({"time": "week"}, "there is neither"),
         ({"classes": "colour", "ignore": ["task"], "by": "tasks"}, "cannot score classes"),
     ],

@@ -33,6 +33,12 @@ _DAYS = (
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _FORMATS = (ISO, *map("".join, itertools.product(_DAYS, ("%Y", "%y"), _TIMES)))
+_MONTH, _MONTHS = (
+    r"\w{1,9}[ ./-](19|20)\d\d",
+    ("%m.%Y", "%m/%Y", "%m-%Y", "%b %Y", "%b-%Y", "%B %Y"),
+)
+_UNAMBIGUOUS = "Write them as YYYY-MM-DD, or list the column in data.ignore."
+_CORRECTED = "Correct it or leave it empty."
 _YEAR_2, _YEAR_2050, _YEAR_2900 = np.array(["0002", "2050", "2900"], "M8[D]").astype(float)
 
 
@@ -41,7 +47,15 @@ def typed_form(table: Table, column: str) -> str | None:
     return _TYPED.get(table.columns[column].dtype.kind)
 
 
-def form_of(table: Table, column: str) -> str | None:
+def form_of_months(table: Table, column: str) -> str | None:
+    """The form of text such as 05.2021 or May 2021, which as a feature is a number or a level."""
+    cells = _cells(table, column).drop_duplicates()
+    if not cells[cells != ""].str.fullmatch(_MONTH).all():
+        return None
+    return next((x for x in _MONTHS if not np.isnan(_parsed(cells[cells != ""], x)).any()), None)
+
+
+def form_of(table: Table, column: str, remedy: str = _UNAMBIGUOUS) -> str | None:
     """The form of its text, if any. A few cells may be something else, which `days` reports."""
     cells = _cells(table, column).drop_duplicates()
     cells = cells[cells != ""]
@@ -62,14 +76,14 @@ def form_of(table: Table, column: str) -> str | None:
     if any(not np.array_equal(readings[f], readings[fitting[0]], equal_nan=True) for f in fitting):
         raise LDRError(
             f"{table.location(column)}: dates such as {dates.iloc[0]!r} could have the "
-            "day or the month first. Write them as YYYY-MM-DD, or list the column in data.ignore."
+            f"day or the month first. {remedy}"
         )
     return fitting[0] if fitting else None
 
 
 def training_days(table: Table, column: str, form: str) -> Array:
     """As `days`, with a warning for what may not have been meant."""
-    found = _days(table, column, form)
+    found = _days(table, column, form, _CORRECTED)
     if "%y" in form and np.nanmax(found) > _YEAR_2050:
         log.warning(
             f"{table.location(column)}: its two-digit years are read as 1969 to 2068. "
@@ -80,9 +94,9 @@ def training_days(table: Table, column: str, form: str) -> Array:
     return np.where(marks, np.nan, found)
 
 
-def days(table: Table, column: str, form: str) -> Array:
+def days(table: Table, column: str, form: str, remedy: str = _CORRECTED) -> Array:
     """Since 1970, for dates. They may be in another `form`, if the column shows which."""
-    found = _days(table, column, form)
+    found = _days(table, column, form, remedy)
     return np.where(_placeholders(found, form), np.nan, found)
 
 
@@ -91,7 +105,7 @@ def _placeholders(found: Array, form: str) -> NDArray[np.bool_]:
     return ((found < _YEAR_2) | (found >= _YEAR_2900)) & (form != DURATION)
 
 
-def _days(table: Table, column: str, form: str) -> Array:
+def _days(table: Table, column: str, form: str, remedy: str) -> Array:
     typed, dated = typed_form(table, column), form != DURATION
     if typed == (ISO if dated else DURATION):
         return _parsed(table.columns[column], typed)
@@ -103,19 +117,19 @@ def _days(table: Table, column: str, form: str) -> Array:
         return found
     other = form_of(table.where(lost), column) if dated else None
     if other in (None, ISO, DURATION):
-        _refuse(table, column, lost, form)
+        _refuse(table, column, lost, form, remedy)
     again = _parsed(cells, other)
     if (unread := lost & np.isnan(again)).any():
-        _refuse(table, column, unread, form)
+        _refuse(table, column, unread, form, remedy)
     if (np.abs(again - found) > 0).any():  # such a date would depend on the rows beside it
-        _refuse(table, column, lost, form)
+        _refuse(table, column, lost, form, remedy)
     return np.where(lost, again, found)
 
 
-def _refuse(table: Table, column: str, bad: NDArray[np.bool_], form: str) -> NoReturn:
+def _refuse(table: Table, column: str, bad: NDArray[np.bool_], form: str, remedy: str) -> NoReturn:
     names = {DURATION: "a duration or a time of day", ISO: "a date of the form YYYY-MM-DD"}
     what = names.get(form, f"a date of the form {form}")
-    table.refuse(column, bad, f"is not {what}. Correct it or leave it empty.")
+    table.refuse(column, bad, f"is not {what}. {remedy}")
 
 
 def _cells(table: Table, column: str) -> pd.Series:

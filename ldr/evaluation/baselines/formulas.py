@@ -70,12 +70,10 @@ class Formulas:
             fit = self.likelihood.log_prob(torch.tensor(logits.T), targets) + constant
             return -fit.view(-1, len(rows)).sum(0).numpy()
         parts = [
-            self.likelihood.log_density(normal, parameters, torch.tensor(some.labels), some.extras)[
-                0
-            ]
+            self.likelihood.log_density(normal, parameters, torch.tensor(some.labels), some.extras)
             for some, normal, parameters in self._in_parts(rows, logits, nuisance, variance)
         ]
-        return -torch.cat(parts).numpy()
+        return -torch.cat(parts, 1)[0].numpy()
 
     def predictions(
         self, rows: Rows, logits: Array, nuisance: Array, variance: Array | None = None

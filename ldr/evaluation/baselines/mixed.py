@@ -173,10 +173,8 @@ def _fit(
         z, variance = z + length * move, weighed
         if change < _SETTLED:
             break
-        earlier, nuisance = (
-            nuisance,
-            formulas.nuisance(rows[some], z[some], variance[some], nuisance),
-        )
+        earlier = nuisance
+        nuisance = formulas.nuisance(rows[some], z[some], variance[some], earlier)
         if np.allclose(nuisance, earlier, atol=1):  # under far too much noise, the priors collapse
             for logit, bend in zip(logits, curvature.T, strict=True):
                 logit.learn(bend)

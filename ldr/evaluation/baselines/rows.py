@@ -84,7 +84,7 @@ class Rows:
     def whole_tasks(self, cells: int, most: int, fewest: int = 1) -> "Rows":
         """About so many cells, or the `fewest` tasks. They are cut short only beyond the `most`."""
         ranks = np.random.default_rng(0).permutation(len(self.tasks))[self.owners]
-        last = np.searchsorted(np.bincount(ranks).cumsum(), self.affordable(cells))
+        last = int(np.searchsorted(np.bincount(ranks).cumsum(), self.affordable(cells)))
         return self[ranks <= max(last, fewest - 1)][: self.affordable(most)]
 
     def in_parts(self, answer: Callable[["Rows"], Array], axis: int = 0) -> Array:

@@ -38,7 +38,7 @@ def contributions(typical: TypicalTask, row: Table, task: str, number: int) -> p
         features = part("feature", [column.name for column in columns], values, shares)
         parts.append(features.sort_values("effect", key=abs, ascending=False, kind="stable"))
     own = summary(departures(typical, inputs, np.array([number])))
-    parts.append(part("task", ["task"], [task], own))
+    parts.append(part("task", ["task" if number >= 0 else "a task that is new"], [task], own))
     for place, group in enumerate(schema.groups):
         level = row.text(row.require(group.name, "Check data.groups.")).iloc[0]
         found = _of_level(typical, inputs, place, int(group.numbers(row)[0]))

@@ -22,6 +22,7 @@ from ldr.fitted.explanation.features import FeatureEffects, affordable_rows, fea
 from ldr.fitted.explanation.tasks import task_effects, variances
 from ldr.fitted.explanation.typical import TypicalTask
 from ldr.fitted.state import ModelState
+from ldr.likelihoods.levels import Levels
 from ldr.progress import Progress
 from ldr.ragged.tasks import Tasks
 
@@ -67,22 +68,27 @@ class Explanation:
     @cached_property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures. They are logged as soon as any effect is worked out."""
-        model, found = self.model, list[str]()
+        model, likelihood, found = self.model, self.model.schema.likelihood, list[str]()
         check = self._training_rows and convergence(model, self._training_rows)
         if check and check.warning:
             found.append(check.warning)
         if not self.typical.sampled:
             found.append(
-                "This model has too few draws of its shared weights to show their error. The "
-                "intervals take its variances and any network as known, so they may be too narrow."
+                "As with any point estimate, the intervals take the model's variances and any "
+                "network as known. With few tasks, or with a network, they may be too narrow."
             )
-        if (own := getattr(model.schema.likelihood, "own", None)) and not self.typical.standardised:
+        if model.schema.matrix and (likelihood.binary or isinstance(likelihood, Levels)):
+            found.append("A classifier names each class by its position in classes_, from '0'.")
+        if self.typical.standardised:
+            found.append(
+                "Each label column has units of its own, so the tasks' effects and ranks mean "
+                "nothing. The features' effects are in each column's standard deviations."
+            )
+        elif own := getattr(likelihood, "own", None):
             found.append(
                 f"The labels of {listing(own)} have units of their own, so the effects of these "
                 "tasks cannot be compared with those of others."
             )
-        for warning in found:
-            log.warning(warning)
         return found
 
     @cached_property
@@ -150,9 +156,11 @@ class Explanation:
             raise LDRError(f"{self.table.source} has {rows}, so that row is not among them.")
         one = self.table.where(np.arange(len(self.table)) == row % len(self.table))
         layout, known = self.model.schema.layout, self.model.tasks.index
-        if task is None:
+        if not (given := task is not None):
             task = known[0] if layout.shares_rows else layout.task_ids(one).iloc[0]
         ids, numbers = layout.chosen(known, values.spell(task))
+        if given and numbers[0] < 0:
+            raise LDRError(f"The model has no task {ids[0]!r}. Its tasks are {listing(known)}.")
         return one, str(ids[0]), int(numbers[0])
 
     @cached_property
@@ -185,15 +193,16 @@ class Explanation:
 
     @cached_property
     def _sample(self) -> Table:
-        table, _ = self._finished, self.warnings
+        table = self._finished
         if len(table) < min(_FEWEST_ROWS, self.model.tasks["rows"].sum()):
             raise LDRError(
                 f"Effects are averaged over rows, and {table.source} has only {len(table)}. Give "
                 "the rows that the model was trained on. One row has only its contributions."
             )
-        most = np.clip(
-            _INPUT_NUMBERS // max(self.model.network.inputs, 1), _FEWEST_ROWS, _MOST_ROWS
-        )
+        for warning in self.warnings:
+            log.warning(warning)
+        affordable = _INPUT_NUMBERS // max(self.model.network.inputs, 1)
+        most = np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS)
         return table.where(np.random.default_rng(self._seed).permutation(len(table)) < most)
 
     @cached_property

@@ -92,7 +92,11 @@ def _rank_intervals(effects: NormalMixture, rng: np.random.Generator) -> np.ndar
     ranks = np.empty((means[0].size, count), np.int32)
     for sample, draw in enumerate(np.arange(count) % len(means)):
         ranks[:, sample] = _ranks(rng.normal(means[draw], stds[draw])).ravel()
-    return np.quantile(ranks, LEVELS, axis=1, method="closest_observation", overwrite_input=True)
+    ranks.sort()
+    # The shortest interval, since ranks pile up at the ends, where equal tails would hold too many.
+    within = round((LEVELS[1] - LEVELS[0]) * count)
+    first = (ranks[:, within:] - ranks[:, :-within]).argmin(1)
+    return np.take_along_axis(ranks, np.c_[first, first + within], 1).T
 
 
 def variances(typical: TypicalTask, inputs: Tensor) -> pd.DataFrame:

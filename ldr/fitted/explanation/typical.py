@@ -100,8 +100,8 @@ class TypicalTask:
     def _covariance(self) -> Tensor:
         if not (tasks := self._training_rows()):
             raise LDRError(
-                "This model has too few draws of its shared weights to show their error, so its "
-                "intervals need labelled rows that it was trained on. Give it the training table."
+                "The intervals of a point estimate need rows that it was trained on. Give it the "
+                f"training table, with the labels of {self.model.schema.layout.outcome}."
             )
         return covariance_of_the_mean(self.model, tasks)
 
