@@ -109,7 +109,7 @@ def large_report(device: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         path, rows = Path(folder, "rows.parquet"), table([16] * 100_000, _INPUTS)
         rows.assign(split=np.where(rows.index % 2, "test", "train")).to_parquet(path)
-        yield from commands_on("100,000 tasks", path, Path(folder), device, "evaluate")
+        yield from commands_on("100,000 tasks", path, Path(folder), device, "evaluate", "explain")
         size = Path(folder, "scores", "report.html").stat().st_size
         yield Figure("100,000 tasks: the report on disk", "", "", f"{size / 1e6:.1f} MB")
 

@@ -80,9 +80,10 @@ def peers(device: str, folder: Path) -> Iterator[Figure]:
 
 def commands(device: str, folder: Path) -> Iterator[Figure]:
     """The commands themselves, on their defaults."""
+    later = "evaluate", "validate", "explain", "plan"
     for path in _paths(folder):
         with tempfile.TemporaryDirectory() as scratch:
-            yield from commands_on(path.stem, path, Path(scratch), device, "evaluate", "plan")
+            yield from commands_on(path.stem, path, Path(scratch), device, *later)
 
 
 def versus(device: str, folder: Path, other: Path) -> Iterator[Figure]:

@@ -76,12 +76,14 @@ def process(
 
 
 def commands_on(what: str, path: Path, folder: Path, device: str, *later: str) -> Iterator[Figure]:
-    """The cost of `ldr train` on a table, into `folder/run`, and of `later` commands on the run."""
+    """The cost of `ldr train` on a table, into `folder/run`, and of `later` commands."""
     data, run = f"data.path={path}", folder / "run"
     settings = {
         "train": [data, f"out={run}", f"trainer.accelerator={device}"],
         "predict": [data, f"run={run}", f"out={folder}/predictions.parquet"],
         "evaluate": [data, f"run={run}", f"out={folder}/scores"],
+        "validate": [data, f"out={folder}/validation", f"trainer.accelerator={device}"],
+        "explain": [f"run={run}", f"out={folder}/explanation"],
         "plan": [f"run={run}", f"out={folder}/plan"],
     }
     for name in ("train", *later):
