@@ -96,8 +96,8 @@ def id_keys(ids: pd.Index) -> pd.Index:
 
 
 def level_keys(levels: pd.Index) -> pd.Index:
-    """Looser than `id_keys`: case does not count, and neither does how a number is written."""
-    words = map(name_key, id_keys(levels))
+    """Looser than `id_keys`: case, a last full stop and how a number is written do not count."""
+    words = (word.removesuffix(".") or word for word in map(name_key, id_keys(levels)))
     return pd.Index([_plain(Decimal(x)) if _NUMBER.fullmatch(x) else x for x in words], dtype=TEXT)
 
 

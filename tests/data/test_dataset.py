@@ -159,7 +159,7 @@ def test_leaks_draw_a_warning(caplog):
     assert "constant within every task" in caplog.text
 
 
-@pytest.mark.parametrize("lookalike", ["Rosé", "rose\u0301", "\uff52osé"])
+@pytest.mark.parametrize("lookalike", ["Rosé", "rosé.", "rose\u0301", "\uff52osé"])
 def test_levels_that_look_alike_stay_apart_with_a_warning(lookalike, caplog):
     frame = table().replace({"colour": {"red": "rosé"}})
     prepared(frame)
