@@ -1,8 +1,9 @@
 """Measure the figures of docs/performance.md, and print them as a Markdown table.
 
-Run it on an idle machine. `startup`, `compiling`, `commands`, `large_report`, `million`, `crossed`
-and `beyond_memory` run the `ldr` command, and so need Hydra. `race`, `peers`, `versus` and
-`commands` need tables, and the first two their peers. The others need neither Hydra nor any data.
+Run it on an idle machine. `startup`, `compiling`, `commands`, `large_report`, `wide_report`,
+`million`, `crossed` and `beyond_memory` run the `ldr` command, and so need Hydra. `race`, `peers`,
+`versus` and `commands` need tables, and the first two their peers. The others need neither Hydra
+nor any data.
 """
 
 import argparse
@@ -36,6 +37,7 @@ HOMES = {
     "million": "scale",
     "crossed": "scale",
     "large_report": "scale",
+    "wide_report": "scale",
     "beyond_memory": "scale",
     "startup": "startup",
     "compiling": "startup",

@@ -114,6 +114,16 @@ def large_report(device: str) -> Iterator[Figure]:
         yield Figure("100,000 tasks: the report on disk", "", "", f"{size / 1e6:.1f} MB")
 
 
+def wide_report(device: str) -> Iterator[Figure]:
+    """The explanation of 200 tasks of 50 rows, with 1,000 features."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "rows.parquet")
+        table([50] * 200, 1000).to_parquet(path)
+        yield from commands_on("1,000 features", path, Path(folder), device, "explain")
+        size = Path(folder, "explanation", "report.html").stat().st_size
+        yield Figure("1,000 features: the report on disk", "", "", f"{size / 1e6:.1f} MB")
+
+
 def beyond_memory(device: str) -> Iterator[Figure]:
     """The limit is on all memory that no file backs, which is what the system cannot take back."""
     rows, width, limit = 500_000, 2048, 2_500_000_000
