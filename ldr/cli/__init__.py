@@ -21,6 +21,7 @@ Learn what many small related data sets share, and predict for each with calibra
   ldr evaluate run=RUN data.path=FILE out=DIR     a report on test rows, beside baselines
   ldr plan run=RUN out=DIR                        more tasks, or more rows a task?
   ldr adapt run=RUN data.path=FILE out=NEW_RUN    add or update tasks, with no retraining
+  ldr export run=RUN out=model.onnx               one file that predicts in onnxruntime
   ldr bounds family=coin                          information, and its bounds
   ldr curves experiment=ldr_network               risk against tasks and rows
 

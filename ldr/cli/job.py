@@ -20,6 +20,7 @@ _LESS_MEMORY = {
     "explain": "Give data.path a sample of the run's rows.",
     "plan": "Give data.path a sample of the run's rows.",
     "adapt": "Adapt to fewer tasks at a time, in several smaller files.",
+    "export": "Train with a lower model.megabytes, which keeps fewer draws.",
     "bounds": "Lower n, particles or repeats.",
     "curves": "Lower n, m or repeats.",
 }

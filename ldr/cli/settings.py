@@ -192,13 +192,16 @@ class UsesRun:
 
 @dataclass
 class Predict(UsesRun):
-    """Write a prediction, its uncertainty and a 90% interval for each row of a table.
+    """Write a prediction, its uncertainty and an interval for each row of a table.
 
     ldr predict run=RUN data.path=FILE out=predictions.csv
+    ldr predict run=RUN data.path=FILE level=0.95 device=cuda
     """
 
     out: str | None = verbatim(None, "a .csv or .parquet file; by default under runs/")
     tasks: list[str] | None = verbatim(None, "[a,b]: the classes or wide tasks to use")
+    level: float = setting(0.9, "the probability of the interval from lower to upper")
+    device: str = setting("cpu", "where the model runs: cpu, cuda or cuda:N")
     data: NewRows = field(default_factory=NewRows)
 
 
@@ -212,6 +215,7 @@ class Evaluate(UsesRun):
     out: str | None = verbatim(None, "a folder for the report; by default under runs/")
     baselines: bool = declared(FoldSettings, "baselines")
     seed: int = setting(0, "fixes the baselines' folds")
+    device: str = declared(Predict, "device")
     data: ScoredRows = field(default_factory=ScoredRows)
 
 
@@ -263,7 +267,22 @@ class Adapt(UsesRun):
     mode: str = setting(
         "update", "update adds rows, but not a repeat; append adds any; replace forgets the rest"
     )
+    device: str = declared(Predict, "device")
     data: LabelledRows = field(default_factory=LabelledRows)
+
+
+@dataclass
+class Export:
+    """Write one ONNX file that predicts from raw column values, with neither torch nor ldr.
+
+    ldr export run=RUN out=model.onnx
+    """
+
+    run: str = declared(UsesRun, "run")
+    backbone: Any = declared(UsesRun, "backbone")
+    out: str | None = verbatim(None, "the .onnx file; by default under runs/")
+    overwrite: bool = declared(UsesRun, "overwrite")
+    level: float = declared(Predict, "level")
 
 
 @dataclass
@@ -317,6 +336,7 @@ COMMANDS: dict[str, type] = {
     "explain": Explain,
     "plan": Plan,
     "adapt": Adapt,
+    "export": Export,
     "bounds": Bounds,
     "curves": Curves,
 }

@@ -17,6 +17,7 @@ from ldr.likelihoods.extras import NO_EXTRAS, Extras
 from ldr.likelihoods.predictive import Predictive
 from ldr.nn.network import Network
 from ldr.nn.store import HeadStore
+from ldr.nn.traceable import exported
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
 from ldr.ragged.buckets import sweep
@@ -49,6 +50,8 @@ class Predictor(nn.Module):
         extras: Extras = NO_EXTRAS,
     ) -> Predictive:
         """The predictive distribution of each row of encoded inputs, under its task's head."""
+        if torch.compiler.is_exporting():
+            return exported(self.network, self.weights, self.heads, inputs, task, extras)
         network, draws = self.network_for(len(inputs)), self.heads.draws
         noise = ["noise_mean", "noise_variance"] * network.likelihood.task_noise
 

@@ -61,6 +61,11 @@ class HeadStore:
         chunks: list[Callable[[], Tensor]] = [chunk.detach for chunk in packed.split(chunk_tasks)]
         return cls(HeadSizes.of(network), packed.shape[1], chunk_tasks, chunks)
 
+    @property
+    def tasks(self) -> int:
+        """How many it holds."""
+        return (len(self.chunks) - 1) * self.chunk_tasks + len(self._kept(len(self.chunks) - 1))
+
     def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
         """A store with these heads set or appended. It shares the chunks that they do not touch."""
         chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)

@@ -1,0 +1,3 @@
+defaults:
+  - export_schema
+  - _self_
