@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ldr.errors import LDRError
 
 if TYPE_CHECKING:
-    from ldr import nn
+    from ldr import nn, theory
     from ldr.fitted.model import FittedModel, load
     from ldr.training.cross_validation import validate
     from ldr.training.datamodule import TaskDataModule
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ldr.training.module import LDRModule
 
 __version__ = "0.1.0"
+# Every later release keeps these. docs/api.md lists their supported members.
 __all__ = [
     "FittedModel",
     "LDRClassifier",
@@ -23,6 +24,7 @@ __all__ = [
     "TaskDataModule",
     "load",
     "nn",
+    "theory",
     "validate",
 ]
 
@@ -46,8 +48,13 @@ def _unpickle(payload: dict[str, Any], report: Any) -> "FittedModel":
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("ldr.nn")
+    if name in ("nn", "theory"):
+        return import_module(f"ldr.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ldr' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    """Tab completion offers the public names before they have been imported."""
+    return sorted({*globals(), *__all__})

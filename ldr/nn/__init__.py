@@ -1,4 +1,4 @@
-"""The model as modules on tensors. `BayesianHead` is public, with what it takes and returns."""
+"""`BayesianHead` as a PyTorch layer, with the classes that it takes and returns."""
 
 from ldr.likelihoods.gaussian import Gaussian
 from ldr.likelihoods.predictive import Predictive

@@ -27,62 +27,71 @@ _UNCONVERGED = 0.1  # nats a row that the solver's last step had to gain
 
 
 class Prior(NamedTuple):
-    """N(mu, Sigma) over the weights of any task, of which the last is the intercept. In float64."""
+    """The learned Gaussian prior over any task's weights, as `BayesianHead.prior` gives it.
+
+    The last weight is the intercept. The tensors are in float64.
+    """
 
     mean: Tensor
-    """[in_features + 1]; or [classes, in_features + 1], if each class has a head."""
+    """The mean weights: [in_features + 1], or [classes, in_features + 1] under `categorical`."""
     root: Tensor
-    """[in_features + 1, in_features + 1]: the Cholesky factor of the covariance."""
+    """The Cholesky factor of the covariance: [in_features + 1, in_features + 1]."""
 
     @property
     def covariance(self) -> Tensor:
-        """[in_features + 1, in_features + 1]"""
+        """The covariance of the weights between tasks: [in_features + 1, in_features + 1]."""
         return self.root @ self.root.mT
 
 
 class Posterior(NamedTuple):
-    """A Gaussian over each task's weights, of which the last is the intercept. All in float64.
+    """A Gaussian posterior over each task's weights, as `BayesianHead.condition` gives it.
 
-    If each class has a head, `mean` and `root` have an axis over the classes behind their first.
+    The last weight is the intercept, and all but the ids are in float64. Under `categorical`,
+    `mean`, `root` and `covariance` have a second axis over the classes. To save a posterior, save
+    `posterior._asdict()`, and restore it with `Posterior(**saved)`.
     """
 
     task: Tensor
-    """[tasks]: their ids, which `condition` gives in increasing order."""
+    """The tasks' ids, which `condition` gives in increasing order: [tasks]."""
     mean: Tensor
-    """[tasks, in_features + 1]"""
+    """The posterior mean of each task's weights: [tasks, in_features + 1]."""
     root: Tensor
-    """[tasks, in_features + 1, in_features + 1]: a square root of the covariance."""
+    """A square root of each covariance: [tasks, in_features + 1, in_features + 1]."""
     evidence: Tensor
-    """[tasks]: the log evidence, or the ELBO, of each task's labels."""
+    """The log evidence, or the ELBO, of each task's labels: [tasks]."""
     noise: Tensor
-    """[tasks, 2]: under `student`, the mean and variance of each task's log precision, in units
-    in which its prior is N(0, 1). Otherwise [tasks, 0]."""
+    """Under `student`, the posterior mean and variance of each task's log precision: [tasks, 2].
+    They are in units in which the prior is N(0, 1). Under other likelihoods it is [tasks, 0].
+    """
 
     @property
     def covariance(self) -> Tensor:
-        """[tasks, in_features + 1, in_features + 1]"""
+        """The covariance of each task's weights: [tasks, in_features + 1, in_features + 1]."""
         return self.root @ self.root.mT
 
 
 class BayesianHead(nn.Module):
     """A linear layer for each of any number of tasks, whose weights are integrated out.
 
-    Task i has the logit theta_i . [features, 1], with theta_i ~ N(mu, Sigma). The module's
-    parameters are mu, Sigma and any noise level, so it holds nothing by the task. Train it and the
-    network below it on `loss`; then `condition` on any tasks' labelled rows, and `predict`.
+    Task i has the logit theta_i . [features, 1], and its weights have the prior theta_i ~
+    N(mu, Sigma). The module's parameters are mu, Sigma and any parameters of the likelihood, so it
+    stores nothing for a particular task. Train it, together with your network, on `loss`. Then
+    `condition` on the labelled rows of any tasks, new ones included, and `predict`.
 
-    Rows come flat and in any order: `features` is [rows, in_features], and `task` and `labels` are
-    [rows]. Task ids are any integers. A row whose label is NaN is left out. Further tensors
-    [rows] go by keyword: a `weight`, and the `trials`, `exposure` or `event` of the likelihood.
+    In every method `features` is [rows, in_features], and `task` and `labels` are [rows]. Rows may
+    come in any order, and task ids may be any integers. A row whose label is NaN is left out.
 
     Args:
-        in_features: The features of a row.
-        likelihood: Its name, or an instance such as `Gaussian(centre=50, scale=10)`.
-        levels: For `ordinal` and `categorical`, their number. Labels count from zero.
-        covariance: Of the prior, `diagonal` or `full`.
-        posterior: Over each task's weights, `variational`, `laplace` or `map`.
-        solver_steps: Newton or natural-gradient steps in `loss`; by default the likelihood's.
-        solver: `auto` for the compiled kernels, or `torch` for the slower reference.
+        in_features: The number of features of a row.
+        likelihood: The distribution of the labels: a name such as `bernoulli`, `student` or
+            `poisson`, or an instance such as `Gaussian(centre=50, scale=10)`.
+        levels: The number of levels or classes, for `ordinal` and `categorical`. Their labels
+            count from zero.
+        covariance: The form of Sigma: `diagonal` or `full`.
+        posterior: How each task's weights are inferred: `variational`, `laplace` or `map`.
+        solver_steps: The Newton or natural-gradient steps that `loss` takes on each task. The
+            default is 2 to 4, depending on the likelihood.
+        solver: `auto` for the compiled kernels, or `torch` for the slower reference code.
     """
 
     def __init__(
@@ -117,33 +126,38 @@ class BayesianHead(nn.Module):
 
     @property
     def likelihood(self) -> Likelihood:
-        """Of the labels."""
+        """The distribution of the labels. Its `name` is what the argument `likelihood` takes."""
         return self.inference.likelihood
 
     @property
     @torch.no_grad()
     def prior(self) -> Prior:
-        """The prior over heads, as it now is."""
+        """The prior over each task's weights, under the current parameters."""
         weights = self._weights(torch.float64)
         return Prior(weights["head.mean"][0], weights["head.factor"][0])
 
     @property
     @torch.no_grad()
     def likelihood_parameters(self) -> dict[str, Tensor]:
-        """Those that are learned, such as a Gaussian's `noise` in units of its `scale`."""
+        """The likelihood's learned parameters by name, such as `noise`, in units of its `scale`."""
         weights = self._weights(torch.float64)
         return {name: weights[name][0] for name in self.likelihood.parameters}
 
     def forward(self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor) -> Tensor:
-        """The `loss`. Wrappers such as DistributedDataParallel see only this call."""
+        """The same as `loss`. Wrappers such as DistributedDataParallel see only this call."""
         if torch.compiler.is_compiling():  # the solver is compiled already, and cannot be traced
             return torch.compiler.disable(self._loss)(features, task, labels, **extras)
         return self._loss(features, task, labels, **extras)
 
     def loss(self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor) -> Tensor:
-        """The negative log evidence of the labels (or the negative ELBO), in nats a weighted row.
+        """The training loss: the negative log evidence or ELBO of the labels, in nats per row.
 
-        The rows of a task inform one another only within one call, so pass several together.
+        It is differentiable in the features and in the module's parameters. The rows of a task
+        inform one another only within one call, so pass several rows of each task together.
+
+        Args:
+            extras: Tensors of the shape [rows]: `weight`, and the likelihood's `trials`,
+                `exposure` or `event`. Each defaults to one.
         """
         return self(features, task, labels, **extras)
 
@@ -151,7 +165,13 @@ class BayesianHead(nn.Module):
     def condition(
         self, features: Tensor, task: Tensor, labels: Tensor, **extras: Tensor
     ) -> Posterior:
-        """The posterior of each task that has labels here, under the prior as it now is."""
+        """Infer the weights of each task from its labelled rows, under the current prior.
+
+        The result carries no gradient.
+
+        Args:
+            extras: As for `loss`.
+        """
         features, task, labels, given = self._labelled(features, task, labels, extras)
         weights, ids = self._weights(torch.float64), task.unique()
         posterior, factor = self._prior_of(ids, weights), weights["head.factor"]
@@ -181,7 +201,12 @@ class BayesianHead(nn.Module):
     def predict(
         self, posterior: Posterior, features: Tensor, task: Tensor, **extras: Tensor
     ) -> Predictive:
-        """Each row's predictive distribution. A task that the posterior lacks gets the prior."""
+        """The predictive distribution of each row's label. It carries no gradient.
+
+        Args:
+            posterior: The result of `condition`. A task that it lacks is predicted by the prior.
+            extras: The likelihood's `trials` or `exposure`, as a tensor of the shape [rows].
+        """
         self._check(features, task=task)
         weights, task = self._weights(torch.float64), task.to(features.device, torch.long)
         if unused := sorted(extras.keys() & {"weight", "event"}):

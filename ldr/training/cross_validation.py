@@ -46,16 +46,19 @@ _DESCRIPTIONS = {
 
 @dataclass(frozen=True, repr=False)
 class Validation:
-    """What cross-validation found."""
+    """The result of `validate`."""
 
     metrics: dict[str, Any]
-    """The scores of all held-out rows, of each of the `folds`, and of the other `methods`."""
+    """The contents of metrics.json: scores such as `log_loss` over all held-out rows, the loss in
+    each of the `folds`, the scores of the other `methods`, and the `verdict` in a sentence.
+    """
     predictions: pd.DataFrame
-    """For each held-out label: its `row` from 1, `task`, `fold`, `label`, the columns of
-    `FittedModel.predict`, and its `log_loss`."""
+    """One row for each held-out label: its `row` in the table (from 1), its `task`, `fold` and
+    `label`, the columns of `FittedModel.predict`, and its `log_loss`.
+    """
     comparison: Comparison
     convergence: Convergence | None
-    """That of the fold which converged least."""
+    """The check of convergence of the worst fold, or `None` if no fold could be checked."""
     _scores: Scores
     _model: FittedModel
     _table: Table
@@ -66,11 +69,11 @@ class Validation:
 
     @property
     def tasks(self) -> pd.DataFrame:
-        """Each task's scores, beside those of the baselines."""
+        """The scores of each task, beside those of the baselines."""
         return self.comparison.by_task
 
     def report(self) -> str:
-        """The report's HTML. Its figures of the model's insides are of the last fold."""
+        """The report as one page of HTML. Its figures of what was learned show the last fold."""
         warning = self.convergence.warning if self.convergence else None
         folds = report.Folds(self._description, self.metrics["by"] == "tasks", warning)
         return report.render(self._model, self._table, self._scores, self.comparison, "", folds)
@@ -87,13 +90,20 @@ def validate(
     accelerator: str = TrainerSettings.accelerator,
     **settings: Any,
 ) -> Validation:
-    """Cross-validate a model of this table, beside the usual methods.
+    """Cross-validate the model on a table, and compare it with tuned baselines.
 
     Args:
-        table: As `TaskDataModule` takes it. Any rows whose split is `test` take no part.
-        module: One that has not been fitted, of which each fold trains a copy.
-        by: What a fold holds out: `rows`, `tasks`, or the rows that come next in `time`.
-        settings: Those of `TaskDataModule`.
+        table: A data frame or a path, as for `TaskDataModule`. Rows whose split is `test` are
+            left out.
+        module: An `LDRModule` that has not been fitted. Each fold trains a copy of it. By default
+            it has the default settings.
+        folds: The number of models to train.
+        by: What a fold holds out: some `rows` of every task, whole `tasks`, or the next period in
+            `time`. The last needs the name of a column of times, as `time=`.
+        baselines: Whether to tune and score the baselines too.
+        max_steps: The training steps of each fold. By default they are chosen from the data.
+        accelerator: `cpu`, `cuda`, or `auto` for CUDA when it is present.
+        settings: Arguments of `TaskDataModule`, such as `task`, `label` and `seed`.
     """
     folding = FoldSettings(folds=folds, by=by, baselines=baselines)
     training = TrainerSettings(max_steps=max_steps, accelerator=accelerator)

@@ -28,7 +28,12 @@ from ldr.training import continuation, defaults, hardware, pickles, validation
 
 
 class TaskDataModule(LightningDataModule):
-    """The tasks' data, which is read and checked at once."""
+    """A table of many tasks, as a LightningDataModule for `LDRModule`.
+
+    The table is read, checked and encoded when the object is made, so a mistake in it raises an
+    `LDRError` before training starts. By default it needs a column `task` and a column `label`.
+    Every column that is given no other role is a feature.
+    """
 
     _open_to: DataSettings | None = None
     """The settings, if `auto` found plain numbers."""
@@ -37,8 +42,8 @@ class TaskDataModule(LightningDataModule):
 
     @takes(DataSettings)
     def __init__(self, *table: Any, **settings: Any) -> None:
-        """`init` is a `FittedModel` or a run folder. Its encoding of the columns is kept, and
-        `LDRModule` takes its sizes and weights. `holdout_tasks` are for `holdout_curve`.
+        """With `init`, a `FittedModel` or a run folder, training goes on from that model. The
+        columns keep its encoding, and `LDRModule` takes its sizes and weights.
         """
         super().__init__()
         given = DataSettings(*table, **settings)
@@ -82,14 +87,18 @@ class TaskDataModule(LightningDataModule):
         read_once: bool = False,
         **settings: Any,
     ) -> Self:
-        """From a `Dataset` or `DataLoader` of (inputs, label) for each task, in a dict by task id.
-
-        Each stands for its task's whole sample. One of (inputs, task, label) may stand for all the
-        tasks. Inputs are not scaled. If the labels are classes, pass `classes="label"`.
+        """Make a data module from your own Datasets or DataLoaders. Their inputs are not scaled.
 
         Args:
-            read_once: Keep the rows in memory as they first come, which is faster than reading
-                them at every visit, but draws any augmentation only once.
+            train: A dict from each task's id to a Dataset or DataLoader of `(inputs, label)`, or
+                one of `(inputs, task, label)` for all the tasks. Every row counts, whatever a
+                loader's batch size or shuffling.
+            val: Rows for validation, in the same form.
+            test: Rows for testing, in the same form.
+            read_once: Keep the rows in memory after the first reading. That is faster than reading
+                them at every visit, but any augmentation is then drawn only once.
+            settings: Other arguments of `TaskDataModule`, such as `likelihood` or `batch_rows`.
+                To make each class a task, pass `classes="label"`.
         """
         table = read_samples({"train": train, "val": val, "test": test}, read_once)
         settings = {"scale_arrays": False, "features": [INPUTS], **settings}
@@ -153,7 +162,13 @@ class TaskDataModule(LightningDataModule):
         return self._given_batch_rows or rows, self._given_task_rows or task_rows
 
     def holdout_curve(self, model: FittedModel, progress: Progress | None = None) -> pd.DataFrame:
-        """The held-out tasks' `log_loss` after 0, 1, 2, 4, ... `examples`, with its `stderr`."""
+        """Measure how quickly a model learns the tasks that `holdout_tasks` kept out of training.
+
+        The result has their `log_loss`, with its `stderr`, after 0, 1, 2, 4, ... `examples` each.
+
+        Args:
+            model: The model that was trained on this data.
+        """
         if not len(self.dataset.holdout):
             raise LDRError("No tasks were held out. Set holdout_tasks.")
         return few_shot.curve(model, self.dataset.holdout, self.seed, progress)

@@ -41,11 +41,13 @@ _LABEL, _WEIGHT = "(label)", "(weight)"
 
 @dataclass(eq=False, repr=False)
 class _Estimator(TrainerSettings, ModelSettings, BaseEstimator):
-    task_column: str | int | None = setting(None, "its name or position; without it, one task")
+    task_column: str | int | None = setting(
+        None, "the name or position of the column of task ids; without it, all rows are one task"
+    )
     _: KW_ONLY
     categorical: Sequence[str | int] = setting((), "the columns of X whose numbers are codes")
-    groups: Sequence[str | int] = setting((), "the columns of X that are further groupings")
-    text: Sequence[str | int] = setting((), "the columns of X that the encoder embeds")
+    groups: Sequence[str | int] = setting((), "the columns of X that group rows, besides tasks")
+    text: Sequence[str | int] = setting((), "the columns of X with free text, for `encoder`")
     random_state: int | np.random.RandomState | None = setting(0, "fixes every random number")
 
     def __sklearn_tags__(self) -> Tags:
@@ -153,10 +155,11 @@ def _weights(given: ArrayLike, rows: int) -> NDArray[np.float64]:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LDRClassifier(ClassifierMixin, _Estimator):
-    """A classifier for many related tasks.
+    """A scikit-learn classifier for many related tasks. One column of X names each row's task.
 
-    X may hold text and missing values, and needs no scaling. After fitting, `model_` is the
-    `FittedModel`.
+    X may hold text and missing values, and needs no scaling. After `fit`, `classes_` lists the
+    classes, and `model_` is the `FittedModel`, which reads the same X and names each class by its
+    position in `classes_`.
     """
 
     likelihood: str = setting(
@@ -169,7 +172,13 @@ class LDRClassifier(ClassifierMixin, _Estimator):
     )
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train on the rows of X and their classes. A row of weight two counts twice."""
+        """Train on the rows of X, and return the classifier.
+
+        Args:
+            X: An array, or a frame of pandas, polars or Arrow, with any `task_column` in it.
+            y: The class of each row.
+            sample_weight: The weight of each row. A row of weight two counts twice.
+        """
         frame, y = self._frame(X, reset=True), _as_series(y)
         target = self._target(frame, y, None)
         check_classification_targets(target)
@@ -208,7 +217,7 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return np.asarray(order)
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
-        """[rows, classes], in the order of `classes_`."""
+        """The probability of each class for each row of X: [rows, classes], in `classes_` order."""
         frame, count = self._frame(X, reset=False), len(self.classes_)
         if not self.model_.schema.likelihood.binary:
             columns = [f"probability_{code}" for code in range(count)]
@@ -225,7 +234,7 @@ class LDRClassifier(ClassifierMixin, _Estimator):
         return exactly_one(each.reshape(count, -1)).T
 
     def predict(self, X: ArrayLike) -> NDArray:
-        """The most probable class of each row."""
+        """The most probable class for each row of X."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -237,9 +246,15 @@ class LDRClassifier(ClassifierMixin, _Estimator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LDRRegressor(RegressorMixin, _Estimator):
-    """A regressor for many related tasks. X is as for `LDRClassifier`."""
+    """A scikit-learn regressor for many related tasks. One column of X names each row's task.
 
-    likelihood: str = setting("auto", "of the labels; `auto` is student, or what a column implies")
+    X may hold text and missing values, and needs no scaling. After `fit`, `model_` is the
+    `FittedModel`, which reads the same X and also gives intervals.
+    """
+
+    likelihood: str = setting(
+        "auto", "the labels' distribution; `auto` is student, or follows trials, exposure or event"
+    )
     trials: str | int | None = setting(None, "the column of X that holds trials, if y is successes")
     exposure: str | int | None = setting(None, "the column of X that counts are proportional to")
     event: str | int | None = setting(None, "the column of X that is 0 where y is censored")
@@ -249,7 +264,13 @@ class LDRRegressor(RegressorMixin, _Estimator):
         super().__setstate__({"likelihood": "gaussian"} | state)
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train on the rows of X and their numeric labels. A row of weight two counts twice."""
+        """Train on the rows of X, and return the regressor.
+
+        Args:
+            X: An array, or a frame of pandas, polars or Arrow, with any `task_column` in it.
+            y: The numeric label of each row.
+            sample_weight: The weight of each row. A row of weight two counts twice.
+        """
         frame, name = self._frame(X, reset=True), self.likelihood
         target = self._target(frame, y, np.float64)
         check_choice("likelihood", name, [*AUTO, *LIKELIHOODS])
@@ -263,14 +284,22 @@ class LDRRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
-        """The predictions; and, if asked, their standard deviations, noise included."""
+        """The prediction for each row of X.
+
+        Args:
+            return_std: Return a pair instead: the predictions, and their standard deviations,
+                which include the noise.
+        """
         frame = self._frame(X, reset=False)
         answers = self.model_.predict(frame)
         mean, std = (answers[name].to_numpy(copy=True) for name in ("prediction", "std"))
         return (mean, std) if return_std else mean
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """R squared. Successes count as their share of the trials, which is what is predicted."""
+        """R squared of the predictions for X against y, with each row weighted by `sample_weight`.
+
+        With `trials` the model predicts the share of successes, so y is divided by the trials.
+        """
         frame = self._frame(X, reset=False)
         if trials := self.model_.schema.layout.trials:
             y = np.asarray(y) / frame[trials].clip(lower=1).to_numpy()

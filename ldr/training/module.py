@@ -34,20 +34,25 @@ log = logging.getLogger(__name__)
 
 
 class LDRModule(LightningModule):
-    """Baxter's hierarchical model. Fit it, then use `fitted`.
+    """The model as a LightningModule. Train it with `Trainer.fit`, then use its `fitted` model.
 
-    The Trainer may be given a `TaskDataModule`, or a `Dataset` or `DataLoader` for each task in a
-    dict by task id. Sizes come from the data, and the schedule from `max_steps` or `max_epochs`.
-    With `hyperposterior="point"` it is an ordinary module, which takes your optimiser.
+    A network that all tasks share, the low-dimensional representation (LDR), turns each row into
+    features. Each task has a Bayesian linear layer on those features, its head. `posterior` chooses
+    how the heads are inferred, and `hyperposterior` whether the shared weights are sampled or
+    optimised. With `hyperposterior="point"` a subclass may bring its own optimiser and loss terms.
+
+    Give the Trainer a `TaskDataModule`, or a dict from task ids to Datasets or DataLoaders. Sizes
+    that you leave open are chosen from the data. The Trainer needs `max_steps` or `max_epochs`,
+    because the schedule of optimising and sampling is laid out over that length.
     """
 
     convergence: Convergence | None = None
-    """After `Trainer.fit`, the check of the sampler, if it kept enough draws for one."""
+    """After `Trainer.fit`, the sampler's check of convergence. `None` if it kept too few draws."""
     _stepping: Stepping | None = None
 
     @takes(ModuleSettings)
     def __init__(self, **settings: Any) -> None:
-        """A `backbone` may be any module that maps rows to [rows, k]. It is copied, not changed."""
+        """A `backbone` module must map a batch to [rows, features]. A copy of it is trained."""
         super().__init__()
         caller = getattr(inspect.currentframe(), "f_back", None)
         self._arguments = Hyperparameters.saved_on(self, settings, caller)
@@ -92,12 +97,12 @@ class LDRModule(LightningModule):
 
     @property
     def fitted(self) -> FittedModel:
-        """The model that `Trainer.fit` left: it predicts and saves without Lightning."""
+        """The trained model, after `Trainer.fit`. It predicts and saves without Lightning."""
         return self._stage.fitted
 
     @property
     def has_weights(self) -> bool:
-        """Whether it has been fitted, or loaded from a checkpoint."""
+        """Whether the module has been fitted, or loaded from a checkpoint."""
         return not isinstance(self._stage, NoRun)
 
     @property
@@ -106,13 +111,16 @@ class LDRModule(LightningModule):
         return self._begun.loop.monitor.steady
 
     def architecture_for(self, data: TaskDataModule) -> Network:
-        """The network that this module trains on that data."""
+        """The network, with all its sizes chosen, that this module would train on `data`."""
         return network_for(data, self._settings)
 
     def forward(self, inputs: Batch | Inputs) -> Tensor:
-        """The LDR's [rows, features] for a training batch, or for inputs as a loader yields them.
+        """The LDR's features under the current weights, as [rows, features].
 
-        Those of several chains stand side by side.
+        With several chains, each chain's features are concatenated along the last axis.
+
+        Args:
+            inputs: A training batch, or inputs in the form in which your loader yields them.
         """
         run, position = self._run, self._run.position
         rows = inputs.inputs if isinstance(inputs, Batch) else run.given_encoder.as_rows(inputs)

@@ -34,12 +34,14 @@ _TRAINING_NUMBERS, _FEWEST_INPUTS = 1 << 23, 128
 
 
 class Explanation:
-    """Tables that are each worked out when first read. They show associations, and not causes.
+    """What a model has learned about its features and tasks, as `FittedModel.explain` gives it.
 
-    An `effect` is a change in `unit`, and `lower` and `upper` are the ends of its 90% posterior
-    interval. Where the unit is a logarithm, `ratio`, `ratio_lower` and `ratio_upper` give the
-    same as an odds ratio, a rate ratio or a ratio of medians. With `categorical` every table has
-    a row for each `class`, which is set against the commonest one.
+    Each table is computed when it is first read. The tables show associations, and not causes.
+
+    An `effect` is a change measured in `unit`, and `lower` and `upper` are the ends of its 90%
+    posterior interval. Where the unit is a logarithm, `ratio`, `ratio_lower` and `ratio_upper` give
+    the same figures as an odds ratio, a rate ratio or a ratio of medians. With `categorical` the
+    tables have a row for each `class`, which is compared with the commonest class.
     """
 
     def __init__(
@@ -60,14 +62,14 @@ class Explanation:
 
     @property
     def unit(self) -> str:
-        """Of every effect."""
+        """The unit of every `effect`, such as log odds."""
         if self.typical.standardised:
             return "standard deviations of each label"
         return self.model.schema.likelihood.logit_name
 
     @cached_property
     def warnings(self) -> list[str]:
-        """Reasons to doubt the figures. They are logged as soon as any effect is worked out."""
+        """Reasons to doubt the figures. They are also logged when the first effect is computed."""
         model, likelihood, found = self.model, self.model.schema.likelihood, list[str]()
         check = self._training_rows and convergence(model, self._training_rows)
         if check and check.warning:
@@ -93,58 +95,67 @@ class Explanation:
 
     @cached_property
     def features(self) -> pd.DataFrame:
-        """For each `feature`, the most important first.
+        """One row for each `feature`, the most important first.
 
-        Its `importance` is the standard deviation by which it moves a row's logit, in all tasks and
-        with all its interactions. Its `effect` is that of the `contrast`, such as "per 10", in a
-        typical task, and `between_task_sd` is the standard deviation of that effect over tasks.
+        `importance` is the standard deviation by which the feature moves a row's logit, over all
+        tasks and with all its interactions. `effect` is the effect in a typical task of the change
+        that `contrast` names, such as "per 10". `between_task_sd` is the standard deviation of that
+        effect between tasks.
         """
         return self._with_ratios(self._effects.features)
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        """Each `feature`'s `effect` at some of its `value`s, against its mean effect."""
+        """The `effect` of each `feature` at some of its values, relative to its mean effect."""
         return self._with_ratios(self._effects.curves)
 
     @cached_property
     def correlated(self) -> pd.DataFrame:
-        """Each `feature` of which the others explain over 80% (`r_squared`), and the `closest`."""
+        """Each `feature` of whose variance the other features explain over 80%.
+
+        `r_squared` is that share, and `closest` is the feature that is most like it.
+        """
         return collinear(self._columns, self.inputs)
 
     @cached_property
     def tasks(self) -> pd.DataFrame:
-        """Each `task`'s `effect` against the average task, were all given the same rows.
+        """The `effect` of each `task` relative to the average task, if all had the same rows.
 
-        The highest has the `rank` 1, and `rank_lower` and `rank_upper` are a 90% interval.
+        The highest effect has the `rank` 1. `rank_lower` and `rank_upper` are a 90% interval.
         """
         return self._with_ratios(task_effects(self.typical, self._common_rows, self._seed))
 
     @cached_property
     def variance(self) -> pd.DataFrame:
-        """By `source`, the `sd` and the `variance` that it adds to the logits.
+        """The `sd` and the `variance` that each `source` adds to the logits.
 
-        The sources are the tasks, each further grouping, the features in a typical task, how their
-        effects differ by task, and any noise.
+        The sources are the tasks, each further grouping, the features in a typical task, the
+        differences between tasks in the features' effects, and any noise.
         """
         return variances(self.typical, self._common_rows)
 
     @cached_property
     def mixed_model(self) -> MixedModel | None:
-        """For a linear model, its `coefficients` and variance `components`. Otherwise `None`."""
+        """The coefficients and variance components of a linear model. For any other, `None`."""
         linear = coefficients.is_linear(self.model.network)
         return coefficients.mixed_model(self.typical) if linear else None
 
     def contributions(self, row: int | None = None, task: Any = None) -> pd.DataFrame:
-        """The parts of the logit of the row at this position. Their `effect`s add up to it.
+        """Split the logit of one row into parts, whose `effect`s add up to it.
 
-        Their `kind` is the `start`, a `feature`, the `task` or a `group`. The row is by default
-        the first with a label. The task is by default the row's own, or a wide table's first.
+        The `kind` of a part is `start` (a typical task at the mean inputs), `feature`, `task` or
+        `group`.
+
+        Args:
+            row: The row's position in the frame, from 0. By default it is the first labelled row.
+            task: The id of the task that predicts the row. By default it is the row's own task, or
+                the first task of a wide table.
         """
         one, name, number = self.one_row(row, task)
         return self._with_ratios(contributions(self.typical, one, name, number))
 
     def report(self, row: int | None = None, task: Any = None) -> str:
-        """All of this as one page of HTML, with the `contributions` of that row."""
+        """The report as one page of HTML. `row` and `task` choose its `contributions`."""
         return report.render(self, row, task)
 
     def one_row(self, row: int | None, task: Any = None) -> tuple[Table, str, int]:
