@@ -19,18 +19,18 @@ def is_frame(given: Any) -> bool:
     """Whether it is a data frame, of any library that narwhals knows."""
     if isinstance(given, pd.DataFrame):
         return True
+    if isinstance(given, dict | list | tuple):  # narwhals would search for plug-ins
+        return False
     return isinstance(nw.from_native(given, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:
     """Any data frame, with the types that a Parquet file of it would give."""
     if isinstance(frame, pd.DataFrame):
-        kinds = (
-            (name, getattr(kind, "pyarrow_dtype", None)) for name, kind in frame.dtypes.items()
-        )
-        for name in [name for name, kind in kinds if isinstance(kind, pa.DictionaryType)]:
-            frame = frame.copy(deep=False)
-            frame[name] = _to_pandas(pa.table({"": frame[name].array}))[""].array
+        for place, kind in enumerate(frame.dtypes.tolist()):
+            if isinstance(getattr(kind, "pyarrow_dtype", None), pa.DictionaryType):
+                frame, name = frame.copy(deep=False), frame.columns[place]
+                frame[name] = _to_pandas(pa.table({"": frame[name].array}))[""].array
         return frame
     try:
         return _to_pandas(nw.from_native(frame).lazy().collect().to_arrow())

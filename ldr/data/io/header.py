@@ -70,17 +70,18 @@ def _widened(header: list[str], body: list[list[str]]) -> list[str]:
 
 def named_columns(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     """Trim the names, drop saved indexes and other nameless columns, and number the rows."""
-    names = pd.Index([str(name).strip() for name in frame.columns])
+    given = frame.columns.tolist()
+    names = [str(name).strip() for name in given]
     named = [not _UNNAMED.fullmatch(name.lower()) for name in names]
     for place in range(named.index(True) if any(named) else 0, len(named)):
         if not named[place] and frame.iloc[:, place].dropna().astype(str).str.strip().ne("").any():
             log.warning(f"{source}: column {place + 1} has cells but no name, and is left out.")
-    frame = frame.set_axis(names, axis=1)
+    frame = frame.copy(deep=False) if names == given else frame.set_axis(names, axis=1)
     frame = frame if all(named) else frame.loc[:, named]
-    if (twice := frame.columns.duplicated()).any():
+    if not frame.columns.is_unique:
+        twice = frame.columns[frame.columns.duplicated()]
         raise LDRError(
-            f"{source} has more than one column named {listing(frame.columns[twice])}."
-            f"{headless(frame.columns)}"
+            f"{source} has more than one column named {listing(twice)}.{headless(frame.columns)}"
         )
     frame.index = pd.RangeIndex(1, len(frame) + 1)  # of our own copy
     return frame
@@ -100,4 +101,4 @@ def without_subheadings(table: Table, rows: int | None) -> Table:
                 f"{table.source}: the header is taken to go on for {counted(rows, 'more row')}, "
                 f"which begin {listing(top[0], 3)}."
             )
-    return table.where(np.arange(len(table)) >= rows)
+    return table.where(np.arange(len(table)) >= rows) if rows else table

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,6 +22,7 @@ from ldr.data.io.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
 from ldr.data.io.header import named_columns, without_subheadings
 from ldr.data.io.images import ImageSize, holds_images, read_images
 from ldr.data.io.loaders import Samples, is_samples
+from ldr.data.io.records import Record, as_records, cells_by_name, from_records
 from ldr.data.io.text import read_text
 from ldr.data.numbers import decimal_mark
 from ldr.data.table import Table, column_key
@@ -38,7 +39,17 @@ class Frame(Protocol):
         """What all of them have."""
 
 
-Source = str | Path | Frame | Mapping[str, Any] | np.ndarray | Tensor | Table | Samples
+Source = (
+    str
+    | Path
+    | Frame
+    | Mapping[str, Any]
+    | Sequence[Record]
+    | np.ndarray
+    | Tensor
+    | Table
+    | Samples
+)
 
 _UNREADABLE = (OSError, EOFError, ValueError, struct.error, BadZipFile, pa.ArrowException)
 
@@ -51,13 +62,19 @@ def read_table(
     image_size: ImageSize = None,
     skip_rows: int | None = None,
 ) -> Table:
-    """Read a frame, arrays, a file that holds a table, or a folder of images.
+    """Read a frame, records, arrays, a file that holds a table, or a folder of images.
 
     The name of the `task` column locates the header below any title rows. `usual_decimal`
     settles the decimal mark where neither `decimal` nor the cells do.
     """
     if decimal is not None:
         check_choice("data.decimal", decimal, (".", ","))
+    if is_samples(source):
+        raise LDRError("For Datasets and DataLoaders, use TaskDataModule.from_datasets.")
+    input_axes = len(image_size) if isinstance(image_size, tuple) else 0
+    if records := as_records(source, task, input_axes):
+        table = from_records(records, decimal or usual_decimal or ".", input_axes)
+        return without_subheadings(table, skip_rows or 0)
     table = _read(source, task, decimal, usual_decimal, image_size)
     if decimal not in (None, table.decimal):
         raise LDRError(f"data.decimal is for tables, and {table.source} holds arrays or images.")
@@ -74,15 +91,15 @@ def _read(
 ) -> Table:
     if isinstance(source, Table):
         return source
-    if is_samples(source):
-        raise LDRError("For Datasets and DataLoaders, use TaskDataModule.from_datasets.")
     if isinstance(source, Mapping | np.ndarray | Tensor):
         return from_arrays(source if isinstance(source, Mapping) else {INPUTS: source}, "the data")
     if not is_table(source):
-        raise LDRError(f"Give a data frame, arrays or a path; got {type(source).__name__}.")
+        given = type(source).__name__
+        raise LDRError(f"Give a data frame, records, arrays or a path; got {given}.")
     if not isinstance(source, str | os.PathLike):
         frame = arrow.as_pandas(source)
-        frame = frame.reset_index(task) if task in {*frame.index.names} - {*frame} else frame
+        if task in frame.index.names and task not in frame:
+            frame = frame.reset_index(task)
         name = "the data frame"
         return Table(named_columns(frame, name), name, decimal or usual or ".")
     path = expand(os.fspath(source))
@@ -136,8 +153,7 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
             raise LDRError(f"Cannot read {path}: line {number} is not a JSON object.") from None
     if not (rows := [*filter(None, records)]):
         raise LDRError(f"{path} is empty.")
-    names = dict.fromkeys(itertools.chain.from_iterable(rows))
-    return pd.DataFrame({name: [row.get(name) for row in rows] for name in names}, dtype=object)
+    return pd.DataFrame(cells_by_name(rows), dtype=object)
 
 
 def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:
