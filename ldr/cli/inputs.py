@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ldr.cli.settings import NewRows, UsesRun
+from ldr.data.chunks import Chunks
 from ldr.data.layouts import Layout
 from ldr.data.schema import Schema
 from ldr.data.table import Table
@@ -62,7 +63,18 @@ def model(config: UsesRun) -> FittedModel:
 
 def table(model: FittedModel, data: NewRows) -> tuple[Table, Schema]:
     """And the schema that reads it, since `data` may name the columns otherwise than the run."""
+    found = _finding_header(model, data).read(data.path, data.decimal, data.skip_rows)
+    return found, model.schema.for_table(found, **values(data, Layout))
+
+
+def chunks(model: FittedModel, data: NewRows) -> tuple[Chunks, Schema]:
+    """As `table`, for a file that may not fit in memory."""
+    found = Chunks(_finding_header(model, data), data.path, data.decimal, data.skip_rows)
+    return found, model.schema.for_table(found.sample, **values(data, Layout))
+
+
+def _finding_header(model: FittedModel, data: NewRows) -> Schema:
+    """The schema that finds a file's header by the column of tasks that `data` names."""
     check(data, "data.")
     header = replace(model.schema.layout, task=data.task or model.schema.layout.task)
-    found = model.schema.with_layout(header).read(data.path, data.decimal, data.skip_rows)
-    return found, model.schema.for_table(found, **values(data, Layout))
+    return model.schema.with_layout(header)

@@ -1,19 +1,29 @@
-"""`ldr predict`."""
+"""`ldr predict`, which reads, predicts and writes a chunk of rows at a time."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import pandas as pd
-import pyarrow.parquet
 
-from ldr.cli import inputs, terminal
+from ldr.cli import inputs, prediction_file, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
-from ldr.data.values import spelt
-from ldr.files import replacing
+from ldr.cli.tally import Tally
+from ldr.data.chunks import Chunks
+from ldr.fitted.model import FittedModel
+from ldr.progress import Progress
 
-_COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
+_CHUNK_NUMBERS = 1 << 22
+"""The inputs and the answers of one chunk, together."""
+
+
+@dataclass
+class _Totals:
+    rows: int = 0
+    of_new_tasks: int = 0
+    of_new_levels: dict[str, int] = field(default_factory=dict)
+    solvers: set[str] = field(default_factory=set)
 
 
 def run(config: Predict) -> None:
@@ -22,61 +32,57 @@ def run(config: Predict) -> None:
     if out.is_dir() or not out.suffix:
         out /= "predictions.csv"
     if out.exists():
-        check_replaceable(out, config.overwrite or _holds_predictions(out), config.data.path)
-    model = inputs.model(config)
-    table, reading = inputs.table(model, config.data)
-    model = replace(model, schema=reading)
-    with terminal.progress_bars() as bar:
-        predictions = model.predict_table(table, config.tasks, bar("Predicting"))
-    with replacing(out) as draft:
-        if _is_parquet(out):
-            if "task" in predictions and predictions["task"].dtype == object:  # of mixed types
-                predictions["task"] = spelt(predictions["task"])
-            predictions.to_parquet(draft, index=False)
-        else:
-            packing: Literal["gzip"] | None = "gzip" if out.suffix == ".gz" else None
-            marks = {"sep": _separator(out), "quoting": terminal.quoting(predictions)}
-            predictions.to_csv(draft, index=False, compression=packing, **marks)
+        ours = config.overwrite or prediction_file.holds_predictions(out)
+        check_replaceable(out, ours, config.data.path)
+    model, tally, totals = inputs.model(config), Tally(), _Totals()
+    with tally.listening(), terminal.progress_bars() as bar:
+        chunks, reading = inputs.chunks(model, config.data)
+        model = replace(model, schema=reading)
+        predictions = _predictions(model, chunks, config, bar("Predicting"), tally, totals)
+        prediction_file.write(out, predictions)
+    tally.warn(reading, chunks.sample, totals.rows)
+    _summarise(model, totals, out)
 
-    terminal.item("Wrote", f"{len(predictions):,} predictions to {out}")
-    if reading.layout.exclusive:
+
+def _predictions(
+    model: FittedModel,
+    chunks: Chunks,
+    config: Predict,
+    progress: Progress,
+    tally: Tally,
+    totals: _Totals,
+) -> Iterator[pd.DataFrame]:
+    """Of each chunk in turn, which is added to the `tally` and the `totals`."""
+    schema = model.schema
+    every_task = schema.layout.shares_rows or schema.layout.exclusive
+    heads = len(config.tasks or model.tasks) if every_task else 1
+    answers = heads * (1 if schema.layout.exclusive else len(schema.likelihood.columns))
+    row_numbers = answers + sum(feature.width for feature in schema.features)
+
+    def advance(done: int, total: int) -> None:
+        progress(totals.rows + len(chunk) * done // total, chunks.rows)
+
+    for chunk in chunks.tables(schema, max(_CHUNK_NUMBERS // row_numbers, 1)):
+        predictions = model.predict_table(chunk, config.tasks, advance)
+        tally.add(schema, chunk)
+        totals.rows += len(chunk)
+        totals.of_new_tasks += int((~predictions.filter(regex="^known_task")).any(axis=1).sum())
+        for name in (group.name for group in schema.groups):
+            unknown = int((~predictions[f"known_level_{name}"]).sum())
+            totals.of_new_levels[name] = totals.of_new_levels.get(name, 0) + unknown
+        compiled = model.predictor.network_for(heads * len(chunk)).inference.compiles
+        totals.solvers.add("compiled CPU kernels" if compiled else "torch")
+        yield predictions
+
+
+def _summarise(model: FittedModel, totals: _Totals, out: Path) -> None:
+    terminal.item("Wrote", f"{totals.rows:,} predictions to {out}")
+    if model.schema.layout.exclusive:
         terminal.item("", "The column task holds the most probable class.")
     else:
         terminal.item("", f"Each is {model.schema.likelihood.prediction}.")
-    if new := int((~predictions.filter(regex="^known_task")).any(axis=1).sum()):
+    if new := totals.of_new_tasks:
         terminal.item("", f"{new:,} are for new tasks, so the prior answered (see known_task).")
-    for group in model.schema.groups:
-        unknown = int((~predictions[f"known_level_{group.name}"]).sum())
-        terminal.unknown_levels(group.name, unknown)
-    every_task = reading.layout.shares_rows or reading.layout.exclusive
-    heads = len(config.tasks or model.tasks) if every_task else 1
-    compiled = model.predictor.network_for(heads * len(table)).inference.compiles
-    terminal.solver(["compiled CPU kernels" if compiled else "torch"])
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
-def _separator(path: Path) -> str:
-    return "\t" if ".tsv" in path.suffixes else ","
-
-
-def _holds_predictions(path: Path) -> bool:
-    """Or nothing at all."""
-    try:
-        if path.stat().st_size == 0:
-            return path.is_file()
-        if _is_parquet(path):
-            return _are_ours(pyarrow.parquet.read_schema(path).names)
-        return _are_ours(list(pd.read_csv(path, sep=_separator(path), nrows=0).columns))
-    except (OSError, ValueError):
-        return False
-
-
-def _are_ours(columns: list[str]) -> bool:
-    columns = columns[1:] if columns[:1] == ["file"] else columns
-    columns = [name for name in columns if not name.startswith(("probability_", "known_level_"))]
-    tasks = [name.removeprefix("prediction_") for name in columns[:: len(_COLUMNS) - 1]]
-    wide = [f"{name}_{task}" for task in tasks for name in _COLUMNS[1:]]
-    return bool(columns) and columns in (_COLUMNS, wide)
+    for name, rows in totals.of_new_levels.items():
+        terminal.unknown_levels(name, rows)
+    terminal.solver(totals.solvers)

@@ -1,5 +1,6 @@
 """Tables that come through Arrow: Parquet, Feather, and the frames of other libraries."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,14 @@ import narwhals as nw
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
+import pyarrow.parquet
 
 from ldr.data import limits
 from ldr.errors import LDRError, listing
 
 _SUFFIXES = {".parquet": "parquet", ".pq": "parquet", ".feather": "ipc", ".arrow": "ipc"}
 _SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "ipc"}
+_BATCH_ROWS, _BUFFER_BYTES, _CELL_BYTES = 4096, 1 << 16, 8
 
 
 def is_frame(given: Any) -> bool:
@@ -51,16 +54,84 @@ def format_of(path: Path) -> str | None:
 
 def read_dataset(path: Path, kind: str) -> pd.DataFrame:
     """A file, or a folder of parts, as one frame."""
-    dataset = _folder(path) if path.is_dir() else pyarrow.dataset.dataset(path, format=kind)
-    limits.check_columns(path, columns := len(dataset.schema))
-    if dataset.count_rows() * columns > limits.CELLS:
+    dataset = _dataset(path, kind)
+    if dataset.count_rows() * len(dataset.schema) > limits.CELLS:
         raise LDRError(
             f"{path} has more than {limits.CELLS:,} cells, the limit. "
             "Save the inputs as a folder of .npy files, which is read as it is needed."
         )
-    frame = _to_pandas(dataset.to_table())
-    # Parquet itself keeps only categories that are text.
-    for column in (dataset.schema.pandas_metadata or {}).get("columns", []):
+    return _with_categories(_to_pandas(dataset.to_table()), dataset.schema)
+
+
+def is_larger(path: Path, kind: str, size: int) -> bool:
+    """Whether it has more bytes than this, on disk or as numbers in memory."""
+    dataset = _dataset(path, kind)
+    stored = sum(Path(file).stat().st_size for file in dataset.files)
+    return max(stored, _CELL_BYTES * dataset.count_rows() * len(dataset.schema)) > size
+
+
+def dataset_blocks(path: Path, kind: str, size: int) -> Iterator[pd.DataFrame]:
+    """The rows of `read_dataset`, about `size` bytes at a time. The last block is never short."""
+    dataset = _dataset(path, kind)
+    total, start, rows, held, batches = dataset.count_rows(), 0, 0, 0, []
+    most = min(_BATCH_ROWS, size // (_CELL_BYTES * len(dataset.schema)) + 1)
+    for batch in _batches(dataset, kind, most):
+        batches.append(batch)
+        rows, held = rows + len(batch), held + batch.nbytes
+        if held >= size and total - start - rows > rows // 4:
+            yield _block(batches, dataset.schema, start, total)
+            start, rows, held, batches = start + rows, 0, 0, []
+    yield _block(batches, dataset.schema, start, total)
+
+
+def _dataset(path: Path, kind: str) -> Any:
+    dataset = _folder(path) if path.is_dir() else pyarrow.dataset.dataset(path, format=kind)
+    limits.check_columns(path, len(dataset.schema))
+    return dataset
+
+
+def _batches(dataset: Any, kind: str, rows: int) -> Iterator[pa.RecordBatch]:
+    """Not by the dataset's scanner, which reads ahead of a slow consumer without limit."""
+    for part in dataset.get_fragments():
+        named = pyarrow.dataset.get_partition_keys(part.partition_expression)
+        for batch in _stored_batches(part.path, kind, rows):
+            columns = [
+                batch[field.name].cast(field.type)
+                if field.name in batch.schema.names
+                else pa.repeat(pa.scalar(named.get(field.name), field.type), len(batch))
+                for field in dataset.schema
+            ]
+            yield pa.record_batch(columns, schema=dataset.schema)
+
+
+def _stored_batches(path: str, kind: str, rows: int) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(path) as file:
+        if kind == "parquet":  # buffered, so that not even a row group is held whole
+            reader = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            yield from reader.iter_batches(rows, use_threads=False)
+            return
+        reader = pa.ipc.open_file(file)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+
+def _block(
+    batches: list[pa.RecordBatch], schema: pa.Schema, start: int, total: int
+) -> pd.DataFrame:
+    """Those rows of the `total` that begin at `start`."""
+    frame = _to_pandas(pa.Table.from_batches(batches, schema))
+    # pandas saves an index of evenly spaced numbers as a range, which fits only the whole table.
+    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict) and index["name"] not in (None, *frame.columns):
+            numbers = pd.RangeIndex(index["start"], index["stop"], index["step"])
+            if len(numbers) == total:
+                frame.insert(0, index["name"], numbers[start : start + len(frame)])
+    return _with_categories(frame, schema)
+
+
+def _with_categories(frame: pd.DataFrame, schema: pa.Schema) -> pd.DataFrame:
+    """Parquet itself keeps only categories that are text."""
+    for column in (schema.pandas_metadata or {}).get("columns", []):
         if "ordered" in (column["metadata"] or {}) and (name := column["name"]) in frame:
             frame[name] = pd.Categorical(frame[name], ordered=column["metadata"]["ordered"])
     return frame

@@ -20,7 +20,7 @@ from ldr.errors import LDRError, counted, listing
 
 log = logging.getLogger(__name__)
 
-HEADER_LINES = 50
+HEADER_LINES, HEADER_CHARACTERS = 50, 1 << 22
 _DELIMITERS = ",;\t|"
 _UNNAMED = re.compile(r"(unnamed: \d+|__index_level_\d+__)?")
 _MOST_SUBHEADINGS, _JSON_OBJECT = 3, re.compile(r'\{".+\}')
@@ -32,7 +32,7 @@ def find_header(text: str, task: str, path: Path) -> tuple[str, list[str], int]:
     The header is the first line that is as wide as the body and names the task column. Failing
     that it is the first that is about as full as the rest, so that an error can list its columns.
     """
-    lines = list(islice(io.StringIO(text[: 1 << 22], newline=""), HEADER_LINES))
+    lines = list(islice(io.StringIO(text[:HEADER_CHARACTERS], newline=""), HEADER_LINES))
     candidates, key = [], column_key(task)
     for delimiter in _DELIMITERS:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

@@ -1,11 +1,10 @@
 """The one reader: any source as a `Table`."""
 
-import io
 import itertools
-import json
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,12 +16,12 @@ import pyarrow as pa
 from torch import Tensor
 
 from ldr.data import limits
-from ldr.data.io import arrow, delimited, workbook
+from ldr.data.io import arrow, delimited, json_lines, workbook
 from ldr.data.io.arrays import INPUTS, from_arrays, holds_arrays, read_arrays
 from ldr.data.io.header import named_columns, without_subheadings
 from ldr.data.io.images import ImageSize, holds_images, read_images
 from ldr.data.io.loaders import Samples, is_samples
-from ldr.data.io.records import Record, as_records, cells_by_name, from_records
+from ldr.data.io.records import Record, as_records, from_records
 from ldr.data.io.text import read_text
 from ldr.data.numbers import decimal_mark
 from ldr.data.table import Table, column_key
@@ -86,6 +85,26 @@ def is_table(given: Any) -> bool:
     return isinstance(given, str | os.PathLike) or arrow.is_frame(given)
 
 
+def is_read_whole(path: Path) -> bool:
+    """Whether it cannot be read a block at a time, and again. A pipe can be read only once."""
+    if not (path.is_file() or path.is_dir()) or holds_arrays(path) or _is_of_images(path):
+        return True
+    return bool(workbook.locate(path)) or _is_stata(path)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the errors of the libraries that read it into an `LDRError`."""
+    try:
+        yield
+    except (LDRError, MemoryError):
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise LDRError(f"There is no file {path}. Check data.path.") from None
+    except _UNREADABLE as error:
+        raise LDRError(f"Cannot read {path}: {error}") from error
+
+
 def _read(
     source: Any, task: str, decimal: str | None, usual: str | None, image_size: ImageSize
 ) -> Table:
@@ -103,23 +122,17 @@ def _read(
         name = "the data frame"
         return Table(named_columns(frame, name), name, decimal or usual or ".")
     path = expand(os.fspath(source))
-    try:
+    with reading(path):
         if holds_arrays(path):
             return read_arrays(path)
-        if not any(path.glob("**/*.parquet")) and holds_images(path):
+        if _is_of_images(path):
             return read_images(path, image_size)
         frame, delimiter = _read_frame(path, task)
-    except LDRError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        raise LDRError(f"There is no file {path}. Check data.path.") from None
-    except _UNREADABLE as error:
-        raise LDRError(f"Cannot read {path}: {error}") from error
     limits.check_columns(path, frame.shape[1])
     table = Table(named_columns(frame, str(path)), str(path))
     if workbook.locate(path):
         table = replace(table, unreadable=workbook.uncomputed(table))
-    mark = decimal or _decimal_mark(table, task, usual, delimiter)
+    mark = decimal or table_mark(table, [table], task, usual, delimiter)
     return table if mark == table.decimal else replace(table, decimal=mark)
 
 
@@ -129,11 +142,19 @@ def _read_frame(path: Path, task: str) -> tuple[pd.DataFrame, str | None]:
         return delimited.parse(workbook.sheet_as_text(*found, task), task, path)[0], None
     if kind := arrow.format_of(path):
         return arrow.read_dataset(path, kind), None
-    if path.suffix.lower() == ".dta":
+    if _is_stata(path):
         return _read_stata(path), None
-    if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
-        return _read_json_lines(path), None
+    if json_lines.is_named(path):
+        return next(json_lines.parse_blocks(iter([read_text(path)]), path)), None
     return delimited.parse(read_text(path), task, path)
+
+
+def _is_of_images(path: Path) -> bool:
+    return not any(path.glob("**/*.parquet")) and holds_images(path)
+
+
+def _is_stata(path: Path) -> bool:
+    return path.suffix.lower() == ".dta"
 
 
 def _read_stata(path: Path) -> pd.DataFrame:
@@ -143,28 +164,21 @@ def _read_stata(path: Path) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
 
 
-def _read_json_lines(path: Path) -> pd.DataFrame:
-    """Not by `pd.read_json`, which rounds long ids where a record lacks one."""
-    records = []
-    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
-        try:
-            records.append({**json.loads(line.strip() or "{}")})
-        except (ValueError, TypeError):
-            raise LDRError(f"Cannot read {path}: line {number} is not a JSON object.") from None
-    if not (rows := [*filter(None, records)]):
-        raise LDRError(f"{path} is empty.")
-    return pd.DataFrame(cells_by_name(rows), dtype=object)
+def table_mark(
+    sample: Table, blocks: Iterable[Table], task: str, usual: str | None, delimiter: str | None
+) -> str:
+    """The mark for columns that do not show their own: that of the others, or the usual one.
 
-
-def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | None) -> str:
-    """The mark for columns that do not show their own: that of the others, or the usual one."""
-    columns = [
-        cells
-        for name, cells in table.columns.items()
+    The `sample` shows the marks. If it leaves a doubt, the table's `blocks` are searched for a
+    cell that the doubt affects.
+    """
+    columns = {
+        name: cells
+        for name, cells in sample.columns.items()
         if isinstance(cells.dtype, pd.StringDtype) and column_key(name) != column_key(task)
-    ]
+    }
     shown: set[str] = set()
-    for cells in columns:
+    for cells in columns.values():
         if any(mark not in shown and may_contain(cells, mark) for mark in ".,"):
             shown.update(decimal_mark(cells) or "")
     if len(shown) == 1:
@@ -175,13 +189,16 @@ def _decimal_mark(table: Table, task: str, usual: str | None, delimiter: str | N
         ",": usual == "," or (usual == "." and delimiter != ";"),
         ".": usual == "." or delimiter != ("," if usual else ";"),
     }
-    for mark, cells in itertools.product([m for m in settled if not settled[m]], columns):
-        if not may_contain(cells, mark):
-            continue
-        doubtful = cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*", na=False)
-        if doubtful.any() and not decimal_mark(cells):
-            raise LDRError(
-                f"{table.source}: {cells[doubtful].iloc[0]!r} could have decimals or thousands. "
-                "Set data.decimal=, or data.decimal=. to say which mark the decimals have."
-            )
+    doubted = [mark for mark in settled if not settled[mark]]
+    for block in blocks if doubted and columns else ():
+        for mark, name in itertools.product(doubted, columns):
+            if not may_contain(cells := block.columns[name], mark):
+                continue
+            doubtful = cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*", na=False)
+            if doubtful.any() and not decimal_mark(columns[name]):
+                raise LDRError(
+                    f"{block.source}: {cells[doubtful].iloc[0]!r} could have decimals or "
+                    "thousands. Set data.decimal=, or data.decimal=. to say which mark the "
+                    "decimals have."
+                )
     return usual or "."
