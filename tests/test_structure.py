@@ -14,6 +14,7 @@ LAYERS = [
     "inference",
     "nn",
     "data",
+    "export",
     "fitted",
     "evaluation",
     "planning",

@@ -46,7 +46,7 @@ def _single(composer: Composer, config: DictConfig, context: HydraContext, key: 
     with compose.as_job(config) as first:
         out = compose.settings(command, first).out or composer.fresh_folder
     folder = path = expand(out)
-    if command == "predict" and folder.suffix and not folder.is_dir():
+    if command in ("predict", "export") and folder.suffix and not folder.is_dir():
         folder = folder.parent
     config.out, config.hydra.run.dir = (verbatim.escaped(str(x)) for x in (path, folder))
     with folders.provisional(folder), _resumable(key, verbatim.escaped(out)):

@@ -18,6 +18,7 @@ from ldr.likelihoods.bernoulli import log_odds
 from ldr.likelihoods.discrete import below_logit_beta, count_quantiles
 from ldr.likelihoods.extras import NO_EXTRAS, Extras, is_count
 from ldr.likelihoods.mixture import NormalMixture
+from ldr.likelihoods.recordable import only_where
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -131,13 +132,14 @@ class Binomial(Trials):
         def cdf(count: Tensor, trials: Tensor, mean: Tensor, std: Tensor) -> Tensor:
             return below_logit_beta(count + 1, trials - count, mean, std)
 
+        def of_trials(trials: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+            return count_quantiles(cdf, levels, trials, trials, mean, std) / trials
+
         shares = logits.quantiles(levels).sigmoid()
         if (trials := extras.get("trials")) is None:
             return shares
         known = trials.isfinite()
-        given = [x[known] for x in (trials, *logits.moments())]
-        shares[:, known] = count_quantiles(cdf, levels, given[0], *given) / given[0]
-        return shares
+        return only_where(known, of_trials, shares, trials.where(known, 1), *logits.moments())
 
     def sample(self, z: Tensor, weights: Weights, generator: torch.Generator) -> Tensor:
         return torch.binomial(torch.full_like(z, self.trials), z.sigmoid(), generator)

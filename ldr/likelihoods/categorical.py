@@ -18,6 +18,7 @@ from ldr.likelihoods.extras import NO_EXTRAS, Extras
 from ldr.likelihoods.levels import Levels
 from ldr.likelihoods.mixture import NormalMixture
 from ldr.likelihoods.quadrature import normal_cloud
+from ldr.likelihoods.recordable import is_uncertain, sample_quantiles
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,8 +112,7 @@ class Categorical(Levels):
         extras: Extras = NO_EXTRAS,
     ) -> Tensor:
         """Of the most probable class's probability."""
-        parts = [np.quantile(x.cpu().numpy(), levels, axis=0) for _, x in self._leading(logits)]
-        return logits.mean.new_tensor(np.concatenate(parts, axis=1))
+        return torch.cat([sample_quantiles(x, levels) for _, x in self._leading(logits)], dim=1)
 
     def log_density(
         self, logits: NormalMixture, weights: Weights, labels: Tensor, extras: Extras = NO_EXTRAS
@@ -130,11 +130,11 @@ class Categorical(Levels):
         for z in self._points(logits):
             chances = z.softmax(2).flatten(0, 1)
             best = chances.mean(0).argmax(0)
-            yield best, chances[:, best, torch.arange(len(best), device=z.device)]
+            yield best, chances.gather(1, best.expand(len(chances), 1, -1)).squeeze(1)
 
     def _points(self, logits: NormalMixture) -> Iterator[Tensor]:
         """Logits [repeats, draws, classes, rows] of equal weight, for some rows at a time."""
-        draws, uncertain = len(logits.mean), bool(logits.variance.any())
+        draws, uncertain = len(logits.mean), is_uncertain(logits.variance)
         repeats = 2 * math.ceil(_POINTS / (2 * draws)) if uncertain else 2
         cloud = logits.mean.new_tensor(normal_cloud(repeats * draws, self.outputs))
         cloud, rows = cloud.view(repeats, draws, -1, 1), max(_NUMBERS // cloud.numel(), 8)

@@ -33,7 +33,10 @@ _NUMBERS_AT_ONCE = 1 << 22
 
 
 class HeadTable(NamedTuple):
-    """Every task's heads, ready to be looked up. The first row is the prior's."""
+    """Every task's heads, ready to be looked up. The first row is the prior's.
+
+    All is in float64, since rounding the roots would show in the intervals of large labels.
+    """
 
     mean: Float[Tensor, "tasks c outputs n"]
     root: Float[Tensor, "tasks c outputs triangle"]
@@ -44,7 +47,7 @@ class HeadTable(NamedTuple):
 
     @classmethod
     def of(cls, network: Network, store: HeadStore) -> "HeadTable":
-        """Built a few tasks at a time, as the factors are inverted whole and in float64."""
+        """Built a few tasks at a time, as the factors are inverted whole."""
         size, outputs = network.latent_size, network.likelihood.outputs
         step = _NUMBERS_AT_ONCE // (store.draws * outputs * size**2) + 1
         numbers, parts = np.arange(-1, store.tasks), []
@@ -54,8 +57,8 @@ class HeadTable(NamedTuple):
             identity = torch.eye(size, dtype=torch.float64)
             root = torch.linalg.solve_triangular(heads.factor, identity, upper=False)
             moments = torch.cat([heads.mean[..., :0], *noise.values()], -1)
-            own = (x.float() for x in (heads.mean, root[..., rows, columns], heads.linearisation))
-            parts.append([x.unflatten(1, (-1, outputs)).transpose(0, 1) for x in (*own, moments)])
+            own = heads.mean, root[..., rows, columns], heads.linearisation, moments
+            parts.append([x.unflatten(1, (-1, outputs)).transpose(0, 1) for x in own])
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -66,7 +69,7 @@ class TraceablePredictor:
         self.network, self.weights = _traceable(network), weights
         self.table = HeadTable.of(network, heads)
         size = network.latent_size
-        self._lower = torch.ones(size, size).tril()
+        self._lower = torch.ones(size, size, dtype=torch.float64).tril()
         self._places = self._lower.flatten().long().cumsum(0) - 1
 
     def __call__(
@@ -86,9 +89,9 @@ class TraceablePredictor:
             x.index_select(0, task + 1).transpose(0, 1).flatten(1, 2) for x in self.table
         )
         root = triangle.index_select(2, self._places).unflatten(2, self._lower.shape) * self._lower
-        offset, matrix, _ = network.design(weights, batch, Heads(head, linearisation.double()))
-        mean = offset + (matrix * head.double().unsqueeze(2)).sum(-1)
-        variance = (root.double() @ matrix.mT).square().sum(-2)
+        offset, matrix, _ = network.design(weights, batch, Heads(head, linearisation))
+        mean = offset + (matrix * head.unsqueeze(2)).sum(-1)
+        variance = (root @ matrix.mT).square().sum(-2)
         if network.effects.levels:
             variance = variance + network.effects.variance(weights, batch)
 
@@ -118,6 +121,7 @@ def exported(
 ) -> Predictive:
     """`Predictor.forward` while `torch.export` records it."""
 
+    @torch.no_grad()
     def prepare() -> TraceablePredictor:
         predictor = TraceablePredictor(network, weights, heads)
         # One real call fills the caches that would otherwise keep the recorder's fake tensors.
@@ -126,7 +130,7 @@ def exported(
 
     # The recorder sees only its own thread, so what another computes is a constant of the program.
     with ThreadPoolExecutor(1) as thread:
-        predictor = thread.submit(torch.no_grad(prepare)).result()
+        predictor = thread.submit(prepare).result()
     return predictor.each_row(inputs, task.long(), extras)
 
 
