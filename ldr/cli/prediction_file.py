@@ -1,19 +1,25 @@
 """The file that `ldr predict` writes: CSV or TSV, either with gzip, or Parquet."""
 
+import csv
 import gzip
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from os import linesep
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from ldr.cli import terminal
 from ldr.data.values import spelt
 from ldr.files import replacing
+from ldr.nn.predictor import slices
 
 _COLUMNS = ["task", "prediction", "std", "lower", "upper", "known_task"]
+_CELLS_AT_ONCE = 1 << 18
 
 
 def write(out: Path, chunks: Iterator[pd.DataFrame]) -> None:
@@ -27,18 +33,43 @@ def write(out: Path, chunks: Iterator[pd.DataFrame]) -> None:
 
 
 def _write_text(path: Path, chunks: Iterable[pd.DataFrame], separator: str, packed: bool) -> None:
+    """As `DataFrame.to_csv` would, which spends most of its time in spelling numbers."""
     with (gzip.open if packed else open)(path, "wt", encoding="utf-8", newline="") as file:
         for number, chunk in enumerate(chunks):
-            if "task" in chunk and chunk["task"].dtype.kind in "mM":
-                chunk["task"] = spelt(chunk["task"])  # pandas spells a time to suit the others
+            if "task" in chunk and chunk["task"].dtype.kind in "mMf":
+                chunk["task"] = _as_text(chunk["task"])
             quoting = terminal.quoting(chunk)
-            chunk.to_csv(file, index=False, header=not number, sep=separator, quoting=quoting)
+            writer = csv.writer(file, delimiter=separator, quoting=quoting, lineterminator=linesep)
+            if not number:
+                writer.writerow(chunk.columns)
+            # Text would be quoted, where all but numbers are.
+            numbers = (chunk.dtypes == "float64").to_numpy() & (quoting == csv.QUOTE_MINIMAL)
+            for rows in slices(len(chunk), _CELLS_AT_ONCE // chunk.shape[1]):
+                writer.writerows(_cells(chunk.iloc[rows], numbers).tolist())
+
+
+def _cells(rows: pd.DataFrame, numbers: NDArray[np.bool_]) -> NDArray[np.object_]:
+    """With the columns marked as `numbers` spelt by Arrow, wherever Python would do the same."""
+    values = rows.loc[:, numbers].to_numpy(np.float64)
+    text = pa.array(values.ravel()).cast(pa.string()).to_numpy(zero_copy_only=False)
+    alike = (np.abs(values) > 1e-4) & (np.abs(values) < 1e9) & (values != values.round())
+    cells = np.empty(rows.shape, object)
+    cells[:, numbers] = np.where(alike, text.reshape(values.shape), values)
+    cells[:, ~numbers] = rows.loc[:, ~numbers].to_numpy(object)
+    cells[rows.isna()] = ""
+    return cells
+
+
+def _as_text(ids: pd.Series) -> pd.Series:
+    """A float32 keeps its few digits, and a time is spelt whatever the others are."""
+    return ids.astype(str).where(ids.notna()) if ids.dtype.kind == "f" else spelt(ids)
 
 
 def _write_parquet(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     tables = map(_as_arrow, chunks)
     first = next(tables)
-    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+    repeating = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
+    with pyarrow.parquet.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer:
         for table in chain([first], tables):
             writer.write_table(table.cast(first.schema))
 

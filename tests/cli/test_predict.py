@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow.parquet
 import pytest
 
-from ldr.cli import inputs, predict, terminal
+from ldr.cli import inputs, predict, prediction_file, terminal
 from ldr.cli.settings import NewRows, Predict
 from ldr.data.io import blocks
 from ldr.errors import LDRError
@@ -60,7 +60,7 @@ def predicted(model, monkeypatch, capsys):
 
 def assert_streams(predicted, path, out="p.csv", **settings):
     whole, said, one = predicted(path, out, **settings)
-    streamed, also_said, chunks = predicted(path, out, 6000, **settings)
+    streamed, also_said, chunks = predicted(path, out, 9000, **settings)
     assert len(one) == 1 < len(chunks)
     pd.testing.assert_frame_equal(streamed, whole, rtol=1e-12, atol=1e-12, check_categorical=False)
     assert also_said == said
@@ -102,6 +102,16 @@ def test_every_kind_of_output_has_what_python_predicts(predicted, model, out):
     FRAME.to_csv("rows.csv", index=False)
     found, _ = assert_streams(predicted, "rows.csv", out)
     pd.testing.assert_frame_equal(found, model.predict(FRAME), check_dtype=False)
+
+
+@pytest.mark.parametrize("ids", [["a,b", 'c"'], ["a\rb", None], np.float32([0.1, np.nan])])
+def test_text_is_written_as_pandas_writes_it(ids):
+    numbers = np.random.default_rng(0).normal(size=(2, 40)) * 10.0 ** np.arange(-20, 20)
+    odd = {"task": ids, "std": [-0.0, np.nan], "upper": [2.0, np.inf], "known": True}
+    rows = pd.DataFrame(numbers).add_prefix("x").assign(**odd)
+    expected = rows.to_csv(index=False, quoting=terminal.quoting(rows))
+    prediction_file.write(Path("p.csv"), iter([rows]))
+    assert Path("p.csv").read_bytes() == expected.encode()
 
 
 def records(path):
