@@ -63,7 +63,8 @@ def _predictions(
         progress(totals.rows + len(chunk) * done // total, chunks.rows)
 
     for chunk in chunks.tables(schema, max(_CHUNK_NUMBERS // row_numbers, 1)):
-        predictions = model.predict_table(chunk, config.tasks, advance)
+        with chunks.counting(chunk):
+            predictions = model.predict_table(chunk, config.tasks, advance)
         tally.add(schema, chunk)
         totals.rows += len(chunk)
         totals.of_new_tasks += int((~predictions.filter(regex="^known_task")).any(axis=1).sum())

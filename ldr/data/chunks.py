@@ -5,7 +5,9 @@ surveyed first, and what the survey finds settles such cells in every chunk.
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
@@ -21,13 +23,14 @@ from ldr.data.numbers import decimal_mark
 from ldr.data.schema import Schema
 from ldr.data.table import Table
 from ldr.data.values import may_contain
-from ldr.errors import check_choice
+from ldr.errors import LDRError, check_choice
 from ldr.files import expand
 
 _SAMPLE_ROWS = 1999  # all of which `decimal_mark` looks at
 _DAY_AND_MONTH, _MOST_DATES = len("31/12"), 5000
 _NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "empty")
 _MICROSECONDS_A_DAY = 86_400e6
+_OTHER_ROWS = re.compile(r"(, row \d+ \(and) (?=[\d,]+ more\))")
 
 
 class Chunks:
@@ -63,21 +66,33 @@ class Chunks:
             else:
                 yield from (replace(table, frame=table.frame.iloc[a:b]) for a, b in pairwise(cuts))
 
+    @contextmanager
+    def counting(self, chunk: Table) -> Iterator[None]:
+        """An error counts the bad cells of one chunk, and then says that there may be more."""
+        try:
+            yield
+        except LDRError as error:
+            if len(chunk) < self.rows:
+                error.args = (_OTHER_ROWS.sub(r"\1 at least ", str(error), count=1),)
+            raise
+
     def _settled_blocks(self, schema: Schema) -> Iterator[Table]:
         numeric = [x for x in schema.features if isinstance(x, Numeric)]
         names = [x.name for x in numeric if not x.date_format]
         names += filter(None, (schema.layout.trials, schema.layout.exposure))
         numbers = [*filter(None, map(self._columns.find, names))]
-        dates = {self._columns.find(x.name): x for x in numeric if x.name in self._survey.dates}
+        dates = {
+            schema.locate(x, self._columns): x for x in numeric if x.name in self._survey.dates
+        }
         for block in filter(len, self._blocks or ()):
             block = replace(self._columns, frame=self._survey.completed(block.frame))
-            settled: dict[str, NDArray] = {
-                name: self._numbers(block, name) for name in numbers if self._is_swayed(block, name)
-            }
-            settled |= {name: self._dates(block, name, x) for name, x in dates.items() if name}
             frame = block.frame.copy(deep=False)
-            for name, cells in settled.items():
-                frame[name] = cells
+            with self.counting(block):
+                for column in numbers:
+                    if self._is_swayed(block, column):
+                        frame[column] = self._numbers(block, column)
+                for column, feature in dates.items():
+                    frame[column] = self._dates(block, column, feature)
             yield schema.read(replace(block, frame=frame))
 
     def _mark(self, column: str) -> str:

@@ -197,6 +197,13 @@ def test_a_late_mistake_names_its_row_and_leaves_the_earlier_output(predicted, m
     assert Path("p.csv").read_text() == earlier and len([*Path().iterdir()]) == 2
 
 
+def test_a_count_of_one_chunks_bad_cells_is_given_as_the_least(predicted):
+    FRAME.assign(x1="high").to_csv("rows.csv", index=False)
+    for size, count in ((1 << 30, "239"), (6000, r"at least \d+")):
+        with pytest.raises(LDRError, match=rf"row 1 \(and {count} more\)"):
+            predicted("rows.csv", size=size)
+
+
 def test_the_bar_runs_once_through_all_the_rows(predicted, monkeypatch):
     told = []
 
