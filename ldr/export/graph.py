@@ -67,7 +67,10 @@ class Body:
         """As ONNX stores it."""
         nodes = []
         for kind, inputs, outputs, attributes in self.nodes:
-            options = {k: x.proto() if isinstance(x, Body) else x for k, x in attributes.items()}
+            options: dict[str, Any] = {
+                k: x.proto() if isinstance(x, Body) else x for k, x in attributes.items()
+            }
+            options.setdefault("name", outputs[0])  # older onnxruntimes need them to differ
             nodes.append(helper.make_node(kind, inputs, outputs, **options))
         given, results = ([port.proto() for port in side] for side in (self.inputs, self.outputs))
         constants = [numpy_helper.from_array(x, name) for name, x in self.constants.items()]

@@ -270,6 +270,24 @@ def _layer_norm(
     return _affine((x - mean) * gain, weight, bias), mean, gain
 
 
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *_, groups, eps = sizes
+    standard, mean, gain = _layer_norm(x.reshape(len(x), groups, -1), [-1], None, None, eps)
+    by_channel = _affine(standard.view(x.shape).movedim(1, -1), weight, bias)
+    return by_channel.movedim(-1, 1), mean.squeeze(-1), gain.squeeze(-1)
+
+
+def _adaptive_average_pooled(x: Tensor, sizes: list[int]) -> Tensor:
+    """Pooling is linear, so pooling an identity matrix gives the matrix of each side."""
+    down, across = (
+        torch.adaptive_avg_pool1d(torch.eye(side, dtype=x.dtype), [size])
+        for side, size in zip(x.shape[-2:], sizes, strict=True)
+    )
+    return down.T @ x @ across
+
+
 def _batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -307,6 +325,7 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
+    "_adaptive_avg_pool2d": _adaptive_average_pooled,
     "addcmul": lambda x, a, b, value=1: x.add(a * b, alpha=value),
     "addmm": lambda x, a, b, beta=1, alpha=1: (beta * x).add(a @ b, alpha=alpha),
     "clamp_min": lambda x, least: x.clamp(min=least),
@@ -322,6 +341,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": lambda x, p=2, *axes: x.abs().pow(p).sum(*axes).pow(1 / p),
     "log1p": special.log1p,
     "native_batch_norm": _batch_norm,
+    "native_group_norm": _group_norm,
     "native_layer_norm": _layer_norm,
     "ne": lambda a, b: ~(a == b),
     "polygamma": _polygamma,

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -15,6 +16,7 @@ GAPS = "None", "nan", "<NA>"
 """What onnxruntime makes of the objects that stand for a missing value in an array of strings."""
 
 _DATE = r"\d{4}-\d\d-\d\d([T ]\d\d?:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?"
+_PATTERN_LENGTH = 3000
 _DECIMAL = re.compile(r"(-?)(\d+)(?:\.(\d+))?", re.ASCII)
 NO_DATE, BAD_DATE = "9999-01-01", "0000-00-00"
 """What stands for a missing date, as it does in databases; and for text that is no date."""
@@ -61,8 +63,8 @@ def look_up(graph: Graph, text: str, codes: dict[str, int]) -> str:
 def look_up_loosely(graph: Graph, text: str, exact: str, codes: dict[str, int]) -> str:
     """Where the `exact` code is unknown, that of the one level which differs only in its writing.
 
-    ONNX cannot change a string's case. So for each binary digit of a code, one regular expression
-    tells whether the string is any of the levels that have that digit.
+    ONNX cannot change a string's case. So for each binary digit of a code, regular expressions
+    tell whether the string is any of the levels that have that digit.
     """
     keys = {level: values.level_key(level) for level in codes}
     counts = Counter(keys.values())
@@ -77,8 +79,9 @@ def look_up_loosely(graph: Graph, text: str, exact: str, codes: dict[str, int]) 
     with graph.body() as search:
         found = exact
         for digit in (1 << i for i in range(max(patterns, default=0).bit_length())):
-            if having := [pattern for number, pattern in patterns.items() if number & digit]:
-                matches = graph("And", unknown, _matches(graph, text, "|".join(having)))
+            having = [pattern for number, pattern in patterns.items() if number & digit]
+            for some in _alternations(having):
+                matches = graph("And", unknown, _matches(graph, text, some))
                 found = graph("Add", found, graph("Where", matches, digit, 0))
         graph.output(found, np.int64)
     with graph.body() as known:
@@ -111,6 +114,12 @@ def date_fields(graph: Graph, text: str) -> list[str]:
     return [graph("Slice", graph.cast(x, np.float64), [0], [-1]) for x in (*fields, *zones)]
 
 
+def _alternations(patterns: list[str]) -> Iterator[str]:
+    """Together they match what the patterns do. One long one would exhaust RE2's memory."""
+    parts = np.cumsum([len(pattern) for pattern in patterns]) // _PATTERN_LENGTH
+    return ("|".join(compress(patterns, parts == part)) for part in np.unique(parts))
+
+
 def _matches(graph: Graph, text: str, pattern: str) -> str:
     return graph("RegexFullMatch", text, pattern=rf"(?i)[\s\pZ]*(?:{pattern})[\s\pZ]*")
 
@@ -121,7 +130,7 @@ def _pattern(level: str) -> str:
         sign, whole, fraction = number.groups()
         digits = (sign or r"\+?") + "0*" + (whole.lstrip("0") or ("" if fraction else "0"))
         return digits + (rf"\.{fraction}0*" if fraction else r"(?:\.0*)?")
-    return r"[\s\pZ]+".join(map(re.escape, level.split())) + r"\.?"
+    return r"[\s\xa0]+".join(map(re.escape, level.split())) + r"\.?"
 
 
 def _in_usual_cases(words: Iterable[str]) -> list[str]:

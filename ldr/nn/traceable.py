@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils import _pytree as pytree
 
 from ldr.errors import LDRError
@@ -35,14 +36,15 @@ _NUMBERS_AT_ONCE = 1 << 22
 class HeadTable(NamedTuple):
     """Every task's heads, ready to be looked up. The first row is the prior's.
 
-    All is in float64, since rounding the roots would show in the intervals of large labels.
+    All is in float64, since rounding the roots would show in the intervals of large labels. The
+    draws come last, so that unpacking a triangle copies them all at once.
     """
 
-    mean: Float[Tensor, "tasks c outputs n"]
-    root: Float[Tensor, "tasks c outputs triangle"]
-    """The lower triangle of the inverse of `Heads.factor`, so that predicting solves no system."""
-    linearisation: Float[Tensor, "tasks c outputs k"]
-    noise: Float[Tensor, "tasks c outputs moments"]
+    mean: Float[Tensor, "tasks n c outputs"]
+    root: Float[Tensor, "tasks triangle c outputs"]
+    """A zero, then the lower triangle of `Heads.factor`'s inverse, which saves solving a system."""
+    linearisation: Float[Tensor, "tasks k c outputs"]
+    noise: Float[Tensor, "tasks moments c outputs"]
     """The mean and the variance of a task's noise level, if it has one."""
 
     @classmethod
@@ -57,9 +59,9 @@ class HeadTable(NamedTuple):
             identity = torch.eye(size, dtype=torch.float64)
             root = torch.linalg.solve_triangular(heads.factor, identity, upper=False)
             moments = torch.cat([heads.mean[..., :0], *noise.values()], -1)
-            own = heads.mean, root[..., rows, columns], heads.linearisation, moments
-            parts.append([x.unflatten(1, (-1, outputs)).transpose(0, 1) for x in own])
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
+            own = heads.mean, pad(root[..., rows, columns], (1, 0)), heads.linearisation, moments
+            parts.append([x.unflatten(1, (-1, outputs)).permute(1, 3, 0, 2) for x in own])
+        return cls(*(torch.cat(each).contiguous() for each in zip(*parts, strict=True)))
 
 
 class TraceablePredictor:
@@ -69,8 +71,8 @@ class TraceablePredictor:
         self.network, self.weights = _traceable(network), weights
         self.table = HeadTable.of(network, heads)
         size = network.latent_size
-        self._lower = torch.ones(size, size, dtype=torch.float64).tril()
-        self._places = self._lower.flatten().long().cumsum(0) - 1
+        lower = torch.ones(size, size, dtype=torch.long).tril().flatten()
+        self._places = lower.cumsum(0) * lower
 
     def __call__(
         self,
@@ -85,10 +87,12 @@ class TraceablePredictor:
         """
         network, weights, outputs = self.network, self.weights, self.network.likelihood.outputs
         batch = Batch.unlabelled(inputs.double(), index, task)._replace(extras=extras)
-        head, triangle, linearisation, noise = (
-            x.index_select(0, task + 1).transpose(0, 1).flatten(1, 2) for x in self.table
-        )
-        root = triangle.index_select(2, self._places).unflatten(2, self._lower.shape) * self._lower
+        own = HeadTable(*(x.index_select(0, task + 1) for x in self.table))
+        own = own._replace(root=own.root.index_select(1, self._places))
+        # Swapping two neighbouring axes at a time is several times faster in onnxruntime.
+        by_task = (x.flatten(2).mT.unflatten(1, x.shape[2:]) for x in own)
+        head, root, linearisation, noise = (x.transpose(0, 1).flatten(1, 2) for x in by_task)
+        root = root.unflatten(2, (network.latent_size, -1))
         offset, matrix, _ = network.design(weights, batch, Heads(head, linearisation))
         mean = offset + (matrix * head.unsqueeze(2)).sum(-1)
         variance = (root @ matrix.mT).square().sum(-2)

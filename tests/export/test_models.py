@@ -122,6 +122,26 @@ def test_a_transformer_on_token_ids():
     Exported(trained(rows, {"scale_arrays": False}, **settings)).assert_matches(rows, 1e-4)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        changed = super().forward(x)
+        changed += x
+        return changed
+
+
+def test_the_usual_layers():
+    layers = nn.Sequential(
+        *(nn.Conv2d(1, 4, 3, stride=(1, 2)), nn.GroupNorm(2, 4), nn.LeakyReLU(inplace=True)),
+        Residual(nn.Conv2d(4, 4, 3, padding="same"), nn.BatchNorm2d(4), nn.ELU()),
+        *(nn.ZeroPad2d((1, 0, 0, 2)), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d((3, 2))),
+        *(nn.Flatten(), nn.Dropout(), nn.Linear(24, 3), nn.GELU("tanh"), nn.Hardtanh(-0.1, 0.2)),
+    )
+    images = np.random.default_rng(0).normal(size=(40, 1, 8, 9))
+    rows = {"task": np.arange(40) % 4, "x": images, "label": images[:, 0, 0, 0] > 0}
+    model = trained(rows, backbone=layers, hidden=None, features=None, draws=2)
+    Exported(model).assert_matches(rows, 1e-4)
+
+
 class Applying(nn.Module):
     def __init__(self, function):
         super().__init__()
