@@ -30,12 +30,13 @@ def run(config: Adapt) -> None:
 
 
 def _adapt(config: Adapt, out: Path) -> None:
-    model = inputs.model(config)
+    model = inputs.model(config).to(config.device)
     table, reading = inputs.table(model, config.data)
     kernels.USED.clear()
     with terminal.progress_bars() as bar:
         started = time.perf_counter()
-        adapted, report = adapt(model, table, reading, config.mode, bar("Solving heads"))
+        adapted, reporter = adapt(model, table, reading, config.mode, bar("Solving heads"))
+        report = reporter()
         seconds = time.perf_counter() - started
         metrics = {"adapted": report["status"].value_counts(sort=False).to_dict()}
         test = reading.layout.examples(table).by_split().get("test")

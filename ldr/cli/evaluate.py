@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ldr import devices
 from ldr.cli import inputs, reports, terminal
 from ldr.cli.folders import output_path
 from ldr.cli.settings import Evaluate
@@ -14,6 +15,7 @@ from ldr.evaluation.scores import evaluate, in_units_of
 def run(config: Evaluate) -> None:
     """Score a run beside the baselines, and write the report."""
     check_seed(config.seed)
+    device = devices.named(config.device)
     if config.data.time and not config.baselines:
         raise LDRError("data.time is for a baseline, and baselines=false leaves those out.")
     out = output_path(config.out, "evaluate")
@@ -26,7 +28,7 @@ def run(config: Evaluate) -> None:
         reading = replace(reading, time=config.data.time or None)
     model = in_units_of(replace(model, schema=reading), table)
     with terminal.progress_bars() as bar:
-        scores = evaluate(model, table, every_row, bar("Scoring"))
+        scores = evaluate(model.to(device), table, every_row, bar("Scoring"))
         terminal.scores(scores.overall)
         if config.baselines:
             comparison = compare(model, table, scores, config.seed, bar("Baselines"))

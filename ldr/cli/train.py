@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch import nn
 
-from ldr import launcher
+from ldr import devices, launcher
 from ldr.cli import (
     dashboard,
     fitting,
@@ -40,7 +40,7 @@ from ldr.fitted.model import FittedModel, load
 from ldr.inference import kernels
 from ldr.progress import Progress
 from ldr.settings import check
-from ldr.training import accelerator, defaults, hardware, runner
+from ldr.training import defaults, hardware, runner
 from ldr.training.checkpoint import AtomicCheckpoint
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
@@ -194,7 +194,7 @@ def _checked(config: Train, topology: launcher.Topology) -> Train:
             f"trainer.devices is {trainer.devices}, but {topology.launcher} started "
             f"{topology.devices} processes on this machine. Leave it out."
         )
-    device = accelerator.resolve("trainer.accelerator", trainer.accelerator)
+    device = devices.resolve("trainer.accelerator", trainer.accelerator)
     return replace(config, trainer=replace(trainer, accelerator=device, devices=topology.devices))
 
 

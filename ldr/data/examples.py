@@ -9,11 +9,13 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ldr.data import values
+from ldr.data.names import Names, lookalikes
 from ldr.data.table import Table
 
 log = logging.getLogger(__name__)
 
 SPLIT_NAMES = ("all", "train", "val", "test")
+SPLIT_TYPE = pd.CategoricalDtype(SPLIT_NAMES)
 
 
 def distinct(ids: pd.Index) -> pd.Index:
@@ -21,9 +23,9 @@ def distinct(ids: pd.Index) -> pd.Index:
     return pd.Index(ids.array.unique())
 
 
-def warn_of_lookalikes(source: str, ids: pd.Index, plural: str = "tasks") -> None:
+def warn_of_lookalikes(source: str, ids: Iterable[str], plural: str = "tasks") -> None:
     """They are not merged, because 250 and 250.0 may be different codes."""
-    if alike := values.lookalikes(ids, values.id_keys):
+    if alike := lookalikes(ids, values.id_key):
         log.warning(
             f"{source}: {alike[0]!r} and {alike[1]!r} are two {plural}, though they may be one "
             "value that was written in two ways. If they are one, spell them alike."
@@ -50,7 +52,7 @@ class Examples:
     @property
     def for_training(self) -> NDArray[np.bool_]:
         """Marks the examples that may be learned from."""
-        return self.splits.isin(("train", "all"))
+        return self.splits.codes <= SPLIT_NAMES.index("train")
 
     def where(self, chosen: ArrayLike) -> "Examples":
         """The examples that a mask marks."""
@@ -61,9 +63,9 @@ class Examples:
         labels, splits = self.labels.where(chosen), self.splits[chosen]
         return Examples(self.table.where(used), rows, self.tasks[chosen], labels, splits)
 
-    def spelt_as(self, known: Iterable[str]) -> "Examples":
+    def spelt_as(self, known: Iterable[str] | Names) -> "Examples":
         """A task that is among the `known` takes that spelling of its id."""
-        return replace(self, tasks=values.respelt(known, self.tasks))
+        return replace(self, tasks=Names.of(known).respelt(self.tasks))
 
     def by_split(self) -> dict[str, "Examples"]:
         """The splits that have any, the one for training first."""

@@ -18,7 +18,7 @@ def read_extra(table: Table, role: str, name: str, if_none: float | None = None)
     column, rule = table.require(name, f"Name the column with data.{role}."), RULES[role]
     if role == "event":
         codes, words = table.factorised(column)
-        values = words.map(_EVENTS).to_numpy(np.float64, na_value=np.nan)[codes]
+        values = np.array([_EVENTS.get(word, np.nan) for word in words])[codes]
     else:
         values = table.finite_numbers(column, f"is not {rule.wording}.")
     extra = torch.tensor(values)

@@ -8,8 +8,8 @@ from itertools import combinations
 
 import pandas as pd
 
-from ldr.data import values
-from ldr.data.examples import Examples, distinct, warn_of_lookalikes
+from ldr.data.examples import Examples, warn_of_lookalikes
+from ldr.data.names import Names
 from ldr.data.table import Table
 from ldr.errors import LDRError, counted
 from ldr.ragged.tasks import Indices
@@ -26,22 +26,22 @@ class Grouping:
 
     def numbers(self, table: Table) -> Indices:
         """Of each row's level, or -1 if that is unknown."""
-        return values.places(self._index, self._ids(table))
+        codes, ids = self._ids(table)
+        return self._known.places(ids)[codes]
 
     def including(self, table: Table) -> "Grouping":
         """With the table's other levels at the end."""
-        ids = distinct(pd.Index(self._ids(table)))
-        new = ids[values.places(self._index, ids) < 0]
+        new = [level for level in self._ids(table)[1] if self._known.place(level) < 0]
         warn_of_lookalikes(table.location(self.name), new, "levels")
-        return replace(self, levels=[*self.levels, *new]) if len(new) else self
+        return replace(self, levels=[*self.levels, *new]) if new else self
 
     @cached_property
-    def _index(self) -> pd.Index:
-        return pd.Index(self.levels, dtype=values.TEXT)
+    def _known(self) -> Names:
+        return Names.of(self.levels)
 
-    def _ids(self, table: Table) -> pd.Series:
+    def _ids(self, table: Table) -> tuple[Indices, list[str]]:
         remedy = "The model was trained with it in data.groups. Where it is unknown, give a new id."
-        return table.text(table.require(self.name, remedy))
+        return table.factorised_text(table.require(self.name, remedy))
 
 
 def fit_groups(examples: Examples, names: Sequence[str], reserved: list[str]) -> list[Grouping]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ldr.data import values
 from ldr.data.examples import Examples, distinct
+from ldr.data.names import Names
 from ldr.errors import LDRError, listing
 
 Holdout = float | str | Sequence[str] | None
@@ -36,7 +37,7 @@ def held_out(
         chosen = list(new[order[:count]])
     else:
         named = pd.Index(map(values.spell, holdout))  # type: ignore[arg-type]
-        chosen = list(values.respelt(distinct(examples.tasks), named))
+        chosen = list(Names.of(distinct(examples.tasks)).respelt(named))
         if unknown := sorted(set(chosen) - set(distinct(examples.tasks))):
             raise LDRError(f"data.holdout_tasks lists {listing(unknown)}, which are not tasks.")
         if known := sorted(set(chosen) & set(seen)):

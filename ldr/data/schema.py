@@ -4,8 +4,9 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ldr.data.encoding.array import ArrayInput
 from ldr.data.encoding.category import Category, Rank
-from ldr.data.encoding.numeric import Numeric
+from ldr.data.encoding.numeric import Numeric, NumericColumns
 from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
@@ -27,6 +28,8 @@ from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
 from ldr.data.layouts.base import Query
 from ldr.data.matrix import Matrix
+from ldr.data.names import Names
+from ldr.data.short import ShortTable
 from ldr.data.storage import allocate
 from ldr.data.table import Table, column_key
 from ldr.errors import LDRError, counted, listing
@@ -74,7 +77,7 @@ class Schema:
     """The column that orders the rows."""
     held_rows: HeldRows | None = None
 
-    @property
+    @cached_property
     def owners(self) -> tuple[int, ...]:
         """The feature behind each input."""
         return tuple(i for i, feature in enumerate(self.features) for _ in range(feature.width))
@@ -120,8 +123,12 @@ class Schema:
         if self.matrix:
             source, header = self.matrix.named(source), self.matrix.header
         shape = tuple(self.array.shape) if self.array else ()
-        table = read_table(source, header, decimal, self.decimal, shape, skip_rows)
-        return self.matrix.with_tasks(table) if self.matrix else table
+        read = partial(read_table, source, header, decimal, self.decimal, shape, skip_rows)
+        if self.matrix:
+            return self.matrix.with_tasks(read())
+        if decimal or skip_rows or self.array:
+            return read()
+        return ShortTable.of(source, header, self.decimal, read)
 
     def examples(self, table: Table) -> Examples:
         """The labelled cells. If it is the run's own table, any held-out rows are `test` again."""
@@ -140,19 +147,20 @@ class Schema:
             raise LDRError(
                 f"The model was trained with data.{lost[0]}, and these rows need it too."
             )
-        return replace(self, layout=layout)
+        return self if layout == self.layout else replace(self, layout=layout)
 
     def inputs(self, table: Table, warn: bool = True) -> Tensor:
         """[rows, inputs]. It may `warn` of values that are unlike those of training."""
         if isinstance(packed := self.array, PackedInput):  # whose width may vary
             return torch.from_numpy(packed.rows(table, self.locate(packed, table)))
-        inputs = allocate(len(table), sum(feature.width for feature in self.features))
-        start, warnings = 0, []
-        for feature in self.features:
+        inputs, warnings = allocate(len(table), len(self.owners)), []
+        # A few rows' numbers go together, unless there is something to say about a column.
+        few = table.plain_numbers(self._numerics.names)
+        done = few is not None and not self._numerics.encode(few, inputs).any()
+        for start, feature in self._others if done else self._placed:
             column = self.locate(feature, table)
             if warning := feature.encode(table, column, inputs[:, start : start + feature.width]):
                 warnings.append((column, _LATER if self._is_time(feature) else warning))
-            start += feature.width
         if warn:
             _warn(table, warnings)
         return torch.from_numpy(inputs)
@@ -177,14 +185,15 @@ class Schema:
 
     def with_levels_of(self, table: Table) -> "Schema":
         """With the groupings' levels that only these rows have."""
-        return replace(self, groups=[group.including(table) for group in self.groups])
+        groups = [group.including(table) for group in self.groups]
+        return replace(self, groups=groups) if groups else self
 
     def including(self, examples: Examples, anew: pd.Index) -> "Schema":
         """With the labels of the tasks `anew` encoded to suit their rows among these."""
         likelihood = self.likelihood.including(labels_of(examples, self.layout), anew)
-        return replace(self, likelihood=likelihood)
+        return self if likelihood is self.likelihood else replace(self, likelihood=likelihood)
 
-    def query(self, table: Table, known: pd.Index, tasks: Any = None) -> Query:
+    def query(self, table: Table, known: Names, tasks: Any = None) -> Query:
         """A table's rows, made ready for a model of the `known` tasks to predict."""
         extras = {**self.layout.extras_to_predict(table), **self.levels(table)}
         return Query(table, self.inputs(table), self.likelihood, extras, known, tasks)
@@ -205,6 +214,21 @@ class Schema:
         return isinstance(feature, Numeric) and column_key(feature.name) == column_key(
             self.time or ""
         )
+
+    @cached_property
+    def _placed(self) -> list[tuple[int, Feature]]:
+        """Each feature, after the place of its first input."""
+        starts = accumulate((feature.width for feature in self.features), initial=0)
+        return list(zip(starts, self.features, strict=False))
+
+    @cached_property
+    def _others(self) -> list[tuple[int, Feature]]:
+        return [(start, feature) for start, feature in self._placed if not _is_number(feature)]
+
+    @cached_property
+    def _numerics(self) -> NumericColumns:
+        numerics = {start: feature for start, feature in self._placed if _is_number(feature)}
+        return NumericColumns([*numerics.values()], [*numerics])
 
     @cached_property
     def _names(self) -> set[str]:
@@ -264,6 +288,10 @@ class Schema:
         held_rows = HeldRows(**saved["held_rows"]) if saved.get("held_rows") else None
         columns = groups, saved.get("slopes"), saved.get("time"), held_rows
         return cls(layout, features, likelihood, saved["decimal"], matrix, *columns)
+
+
+def _is_number(feature: Feature) -> TypeGuard[Numeric]:
+    return isinstance(feature, Numeric) and not feature.date_format
 
 
 def _warn(table: Table, warnings: list[tuple[str, str]]) -> None:

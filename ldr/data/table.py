@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ldr.data import numbers, values
+from ldr.data.names import Names
 from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
 
@@ -27,12 +28,21 @@ SPLITS = {
 }
 
 _NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal")
+_SAME_WORDS = {word: word for word in values.TRUTHS} | dict.fromkeys(numbers.MISSING, "")
 _SEPARATOR = re.compile(r"(?<=[^\W\d_])[ _.-]+(?=[^\W_])|(?<=\d)[ _.-]+(?=[^\W\d_])")
 
 
 def column_key(name: object) -> str:
     """Looser than `name_key`: visit_date, Visit Date and visitDate are one name."""
     return _SEPARATOR.sub("", name_key(name))
+
+
+def spellings_of(columns: Iterable[str]) -> dict[str, list[str]]:
+    """The names of columns, by their `column_key`."""
+    found: dict[str, list[str]] = {}
+    for column in columns:
+        found.setdefault(column_key(column), []).append(column)
+    return found
 
 
 def headless(names: Iterable[str]) -> str:
@@ -70,6 +80,23 @@ class Table:
         """The rows that a mask marks."""
         rows = np.asarray(rows)
         return self if rows.all() else replace(self, frame=self.frame.loc[rows])
+
+    def only(self, column: str) -> "Table":
+        """That column alone."""
+        return replace(self, frame=self.frame[[column]], arrays={})
+
+    @property
+    def index(self) -> pd.Index:
+        """For answers about its rows."""
+        return self.frame.index
+
+    def as_given(self, column: str) -> Any:
+        """The cells with their own type, to stand among such answers."""
+        return self.frame[column]
+
+    def plain_numbers(self, columns: list[str]) -> NDArray[np.float64] | None:
+        """[columns, rows], if it has the `numbers` of these very columns at hand."""
+        return None
 
     @cached_property
     def columns(self) -> dict[str, pd.Series]:
@@ -113,8 +140,9 @@ class Table:
 
         A column that has exactly one of the `others` as its name stands for no other.
         """
-        if name in self.frame.columns:
-            return name
+        return name if name in self.frame.columns else self._find_loosely(name, others)
+
+    def _find_loosely(self, name: str, others: Collection[str]) -> str | None:
         found = [x for x in self._spellings.get(column_key(name), []) if x not in others]
         found = [x for x in found if name_key(x) == name_key(name)] or found
         if len(found) > 1:
@@ -123,10 +151,7 @@ class Table:
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for column in self.frame.columns:
-            found.setdefault(column_key(column), []).append(column)
-        return found
+        return spellings_of(self.frame.columns)
 
     def require(self, name: str, remedy: str, others: Collection[str] = ()) -> str:
         """As `find`, but a missing column is an error that ends in the `remedy`."""
@@ -173,11 +198,21 @@ class Table:
         """Cells as trimmed text, the same from a CSV file as from a typed column."""
         return values.spelt(self._cells(column))
 
+    def factorised_text(self, column: str) -> tuple[NDArray[np.intp], list[str]]:
+        """`text` as each row's place among the distinct cells, and those."""
+        return values.factorised(self.text(column))
+
     def words(self, column: str) -> pd.Series:
         """Text, with one spelling for a missing value (empty) and for true and false."""
-        text = self.text(column)
-        lower = text.str.lower()
-        return text.mask(lower.isin(values.TRUTHS), lower).mask(lower.isin(numbers.MISSING), "")
+        return self._expanded(*self.factorised_words(column))
+
+    def factorised_words(self, column: str) -> tuple[NDArray[np.intp], list[str]]:
+        """`words` as each row's place among the distinct cells, and the spelling of those."""
+        codes, texts = self.factorised_text(column)
+        return codes, [_SAME_WORDS.get(text.lower(), text) for text in texts]
+
+    def _expanded(self, codes: NDArray[np.intp], names: list[str]) -> pd.Series:
+        return pd.Series(pd.array(names, values.TEXT).take(codes), self.frame.index)
 
     def order(self, column: str) -> list[str] | None:
         """The levels from lowest to highest, if the column's type has an order."""
@@ -218,30 +253,30 @@ class Table:
 
     def classes(self, column: str) -> pd.Series:
         """One spelling for each value, so that 1.0 is 1 and Yes is yes."""
-        codes, names = self.factorised(column)
-        return names.take(codes).set_axis(self.frame.index)
+        return self._expanded(*self.factorised(column))
 
     def distinct(self, column: str) -> list[str]:
         """The column's `classes`, once each and in order."""
-        return sorted(self.factorised(column)[1].unique())
+        return sorted({*self.factorised(column)[1]})
 
     def spelling(self, value: str) -> str:
         """A value that the user typed, as `classes` would spell it."""
-        return Table(pd.DataFrame({"": [value]}), self.source).classes("").iloc[0]
+        return _class_of(value)
 
-    def factorised(self, column: str) -> tuple[NDArray[np.intp], pd.Series]:
+    def factorised(self, column: str) -> tuple[NDArray[np.intp], list[str]]:
         """`classes` as each row's place among the distinct cells, and the spelling of those."""
         cells = self.columns[column]
         cells = cells if cells.dtype.kind in "fium" else self.text(column)
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-        few = Table(pd.DataFrame({column: distinct}), self.source, self.decimal)
-        found = pd.Series(few.numbers(column)[0])
-        return codes, values.spelt(found).where(found.notna(), few.words(column).str.lower())
+        once = Table(pd.DataFrame({column: distinct}), self.source, self.decimal)
+        found = pd.Series(once.numbers(column)[0])
+        names = values.spelt(found).where(found.notna(), once.words(column).str.lower())
+        return codes, names.tolist()
 
     def places(self, column: str, known: Iterable[str]) -> NDArray[np.int64]:
         """Each cell's place among the `known` `classes`, or -1."""
         codes, names = self.factorised(column)
-        return values.places(known, names, values.level_keys)[codes]
+        return Names.of(known, values.level_key).places(names)[codes]
 
     def finite_numbers(
         self, column: str, problem: str, truths: bool = False
@@ -253,3 +288,8 @@ class Table:
         if (huge := np.abs(found) > 1e150).any():
             self.refuse(column, huge, "is infinite or too large. Correct it or leave it empty.")
         return found
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _class_of(value: str) -> str:
+    return Table(pd.DataFrame({"": [value]}), "").factorised("")[1][0]

@@ -1,4 +1,4 @@
-"""One spelling for each value, and which known name a spelling stands for.
+"""One spelling for each value, and keys that the spellings of one value share.
 
 Both depend on the value alone: never on the type of its column, or on the cells beside it.
 """
@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 TEXT = pd.StringDtype("pyarrow")
 TRUTHS = {"false": "0", "true": "1"}
+FEW = 64
+"""Up to so many cells, plain Python is done before pandas has begun."""
 
 # How programs print typed values. 007 and 1.10 are not among these, so each is only itself.
 _WHOLE = r"-?(?:0|[1-9]\d*)\.0+"
@@ -33,6 +36,7 @@ _PRINTED: dict[str, Callable[[str], Any]] = {
     _MOMENT: pd.Timestamp,
     DURATION: pd.Timedelta,
 }
+_ANY_PRINTED = re.compile("|".join(_PRINTED), re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 
 
@@ -68,6 +72,11 @@ def spelt(cells: pd.Series) -> pd.Series:
     return pd.Series(pd.array([*names, ""], TEXT).take(codes), cells.index)
 
 
+def blank(text: pd.Series) -> NDArray[np.bool_]:
+    """Marks the cells that `spelt` has left empty."""
+    return np.asarray(pc.binary_length(pa.array(text.array))) == 0
+
+
 def may_contain(text: pd.Series, part: str) -> bool:
     """False only if no cell does. It searches Arrow's bytes, far faster than `Series.str`."""
     cells = pa.array(text.array)
@@ -87,69 +96,33 @@ def name_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
-def id_keys(ids: pd.Index) -> pd.Index:
+def id_key(name: str) -> str:
     """The same for every way in which one value is printed, such as 101 and 101.0."""
-    printed = np.asarray(ids.str.fullmatch("(?:" + "|".join(_PRINTED) + ")"), bool)
-    keys = pd.Series(ids)
-    keys[printed] = [_unprinted(text) for text in ids[printed]]
-    return pd.Index(keys)
+    if _ANY_PRINTED.fullmatch(name):
+        read = next(read for form, read in _PRINTED.items() if re.fullmatch(form, name))
+        with suppress(ValueError, OverflowError):
+            return spell(read(name))
+    return name
 
 
-def level_keys(levels: pd.Index) -> pd.Index:
-    """Looser than `id_keys`: case, a last full stop and how a number is written do not count."""
-    words = (word.removesuffix(".") or word for word in map(name_key, id_keys(levels)))
-    return pd.Index([_plain(Decimal(x)) if _NUMBER.fullmatch(x) else x for x in words], dtype=TEXT)
+def level_key(level: str) -> str:
+    """Looser than `id_key`: case, a last full stop and how a number is written do not count."""
+    word = name_key(id_key(level))
+    word = word.removesuffix(".") or word
+    return _plain(Decimal(word)) if _NUMBER.fullmatch(word) else word
 
 
-def places(
-    known: Iterable[str] | pd.Index,
-    given: Iterable[str] | pd.Index | pd.Series,
-    keys: Callable[[pd.Index], pd.Index] = id_keys,
-) -> NDArray[np.int64]:
-    """The place of each name among the `known`, or -1.
-
-    A name that is not there finds the one that has the same key, if only one has.
-    """
-    known = _as_index(known)
-    codes, names = pd.factorize(_as_index(given))
-    found = known.get_indexer(names).astype(np.int64)
-    if len(known) and (lost := found < 0).any():
-        theirs = keys(known)
-        alone = ~theirs.duplicated(keep=False)
-        found[lost] = np.r_[np.flatnonzero(alone), -1][theirs[alone].get_indexer(keys(names[lost]))]
-    return found[codes]
-
-
-def respelt(known: Iterable[str] | pd.Index, ids: pd.Index) -> pd.Index:
-    """The ids, with those that are `known` under another spelling in that one."""
-    if not len(known := _as_index(known)):
-        return ids
-    codes, names = pd.factorize(_as_index(ids))
-    found = places(known, names)
-    if not (found >= 0).any() or (spellings := names.where(found < 0, known[found])).equals(names):
-        return ids
-    return spellings[codes]
-
-
-def lookalikes(names: pd.Index, keys: Callable[[pd.Index], pd.Index]) -> list[str]:
-    """The first few names that share a key, if any do."""
-    theirs = keys(names)
-    twice = theirs[theirs.duplicated()]
-    return list(names[theirs == twice[0]]) if len(twice) else []
+def factorised(texts: Iterable[str]) -> tuple[NDArray[np.intp], list[str]]:
+    """Each one's place among the distinct ones, and those in the order of their first use."""
+    if isinstance(texts, pd.Series | pd.Index):
+        if len(texts) > FEW:
+            codes, distinct = pd.factorize(texts.array, use_na_sentinel=False)
+            return codes, np.asarray(distinct, object).tolist()
+        texts = texts.tolist()
+    places: dict[str, int] = {}
+    return np.array([places.setdefault(text, len(places)) for text in texts], np.intp), [*places]
 
 
 def _plain(number: Decimal) -> str:
     """With no exponent, and no zeros that it does not need."""
     return str(int(number)) if number == int(number) else format(number, "f").rstrip("0")
-
-
-def _as_index(names: Any) -> pd.Index:
-    return pd.Index(names if isinstance(names, pd.Index | pd.Series) else [*names], dtype=TEXT)
-
-
-def _unprinted(text: str) -> str:
-    for form, read in _PRINTED.items():
-        if re.fullmatch(form, text):
-            with suppress(ValueError, OverflowError):
-                return spell(read(text))
-    return text

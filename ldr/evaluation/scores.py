@@ -84,7 +84,7 @@ def scored_rows(
     model: ModelState, examples: Examples, progress: Progress | None = None
 ) -> pd.DataFrame:
     """The `rows` of `Scores`."""
-    classes, examples = model.schema.layout.exclusive, examples.spelt_as(model.tasks.index)
+    classes, examples = model.schema.layout.exclusive, examples.spelt_as(model.ledger.ids)
     rows = (_classified if classes else _predicted)(model, examples, progress)
     places, ids = pd.factorize(rows["task"])
     return rows.assign(training_rows=model.tasks["rows"].reindex(ids, fill_value=0).array[places])
@@ -131,9 +131,10 @@ def _predicted(model: ModelState, examples: Examples, progress: Progress | None)
     likelihood, labels = model.schema.likelihood, tasks.labels.double()
 
     def with_loss(predictive: Predictive, places: Tensor) -> list[Tensor]:
-        found = [*summary(predictive, places), -predictive.log_density(labels[places])]
+        own = labels[places].to(model.device)
+        found = [*summary(predictive, places), -predictive.log_density(own)]
         if likelihood.scores_cdf:
-            given = predictive.logits, predictive.weights, labels[places], predictive.extras
+            given = predictive.logits, predictive.weights, own, predictive.extras
             found.append(likelihood.cdf(*given))
         return found
 
@@ -185,7 +186,8 @@ def has_seen(model: ModelState, examples: Examples) -> bool:
     if not len(examples):
         return False
     tasks = model.schema.tasks(examples, model.example_numbers(examples), len(model.tasks), False)
-    return bool(overlapping(model, tasks, np.arange(len(model.tasks))).any())
+    numbers = np.arange(len(model.tasks))
+    return bool(overlapping(model, tasks, tasks.example_digests(), numbers).any())
 
 
 def trained_on(model: ModelState, examples: Examples) -> bool:
@@ -196,6 +198,6 @@ def trained_on(model: ModelState, examples: Examples) -> bool:
     tasks = model.schema.tasks(examples, numbers + 1, len(model.tasks) + 1, warn=False)
     digests = tasks.digests()[1:]
     same = digests == model.tasks["digest"].to_numpy()
-    task, digest = model.submissions.T
+    task, digest = model.ledger.submissions.T
     same[task[digests[task] == digest]] = True
     return bool(2 * tasks.lengths[1:][same].sum() > len(examples))

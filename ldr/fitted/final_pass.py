@@ -60,8 +60,8 @@ def solve(
     """
     weights, lengths = network.encoder.in_double(weights), tasks.lengths
     draws, on_cpu = len(weights["head.mean"]), weights["head.mean"].is_cpu
-    packed = torch.zeros(len(tasks), draws, HeadSizes.of(network).numbers, dtype=torch.float32)
-    evidence, residual = torch.zeros(2, len(tasks), draws, dtype=torch.float64)
+    packed = np.zeros((len(tasks), draws, HeadSizes.of(network).numbers), np.float32)
+    evidence, residual = np.zeros((2, len(tasks), draws))
     rows = min(_BATCH_ROWS, _BATCH_NUMBERS // max(network.inputs, 1) + _FEWEST_ROWS)
     rows = max(rows // network.likelihood.outputs, min(rows, _FEWEST_ROWS))
     slots = slots_for(tasks, tasks.batch_rows(rows if on_cpu else rows * _GPU_FACTOR))
@@ -76,21 +76,21 @@ def solve(
     for (group, some), done in zip(own, work, strict=True):
         prior = earlier(group).under(some) if earlier else None
         fit = _fit(network, {k: w[some] for k, w in weights.items()}, tasks, group, slots, prior)
-        packed[group, some] = pack(fit.heads, len(group)).cpu()
+        packed[group, some] = pack(fit.heads, len(group)).cpu().numpy()
         for whole, by_head in ((evidence, fit.evidence), (residual, fit.residual)):
-            whole[group, some] = network.inference.by_task(by_head).T.cpu()
+            whole[group, some] = network.inference.by_task(by_head).cpu().numpy().T
         if progress:
             progress(int(done), int(work[-1]))
     for result in (packed, evidence, residual):
-        context.sum_(result)
-    if not evidence.isfinite().all():
+        context.sum_(torch.from_numpy(result))
+    if not np.isfinite(evidence).all():
         raise LDRError(
             "The heads cannot be solved under the trained weights. "
             "Train again with a lower hyperposterior.learning_rate."
         )
     if unconverged := int((residual > _UNCONVERGED).any(1).sum()):
         log.warning(f"The heads of {unconverged:,} tasks stopped short of convergence.")
-    return Solved(packed, evidence.numpy())
+    return Solved(torch.from_numpy(packed), evidence)
 
 
 def _fit(

@@ -5,11 +5,10 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pandas as pd
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -19,6 +18,7 @@ from ldr.data.schema import Schema
 from ldr.errors import LDRError
 from ldr.files import displaced, recover, replacing
 from ldr.fitted import snapshot
+from ldr.fitted.ledger import TOTALS, Ledger
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.snapshot import FOLDER, MANIFEST, StoredFile
 from ldr.fitted.state import ModelState
@@ -26,10 +26,10 @@ from ldr.inference.heads import HeadInference
 from ldr.nn.encoders.module import PREFIX
 from ldr.nn.network import Network
 from ldr.nn.store import HeadSizes, HeadStore
+from ldr.patched import PatchedArray
 
 VERSION = 2
 _MARKS = "marks.safetensors"
-_TASK_COLUMNS = ("rows", "evidence", "digest")
 
 File = dict[str, Tensor]
 Model = TypeVar("Model", bound=ModelState)
@@ -124,7 +124,7 @@ def _manifest(model: ModelState) -> dict[str, Any]:
         "reach": model.input_norm_quantile,
         "settings": model.settings,
         "schema": model.schema.to_json(),
-        "task_ids": model.tasks.index.tolist(),
+        "task_ids": model.ledger.ids.tolist(),
     }
 
 
@@ -132,13 +132,13 @@ def _files(model: ModelState) -> Iterator[tuple[str, File]]:
     def apart(tensors: File) -> File:  # safetensors refuses tensors that share memory
         return {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
 
-    columns = {name: model.tasks[name].to_numpy() for name in _TASK_COLUMNS}
-    columns["submissions"] = model.submissions
+    columns = {name: model.ledger.totals.whole()[name] for name in TOTALS}
+    columns["submissions"] = model.ledger.submissions
     yield "tasks.safetensors", {name: torch.tensor(values) for name, values in columns.items()}
     yield "weights.safetensors", apart(model.weights)
     yield "memory.safetensors", apart(model.laplace_prior())
     if model.marks:
-        yield _MARKS, model.marks()
+        yield _MARKS, {"marks": torch.from_numpy(model.marks().whole())}
     if model.negatives:
         yield "rivals.safetensors", apart(model.negatives._asdict())
     if (encoder := model.network.encoder).to_json():
@@ -175,7 +175,7 @@ def _assemble(
     if network.encoder.to_json():
         state = _first_draw(weights) | open_file("backbone.safetensors")()
         network.encoder.restore(state, weights)
-    ids, chunk_tasks = pd.Index(manifest["task_ids"], name="task"), manifest["chunk_tasks"]
+    ids, chunk_tasks = manifest["task_ids"], manifest["chunk_tasks"]
     names = [_chunk_name(start // chunk_tasks) for start in range(0, len(ids), chunk_tasks)]
     chunks: list[Callable[[], Tensor]] = [partial(_heads, open_file(name)) for name in names]
     classes = schema.layout.exclusive
@@ -183,14 +183,13 @@ def _assemble(
         schema=schema,
         network=network,
         weights=weights,
-        tasks=pd.DataFrame({name: columns[name].numpy() for name in _TASK_COLUMNS}, index=ids),
+        ledger=Ledger.of(ids, columns, columns["submissions"].numpy()),
         heads=HeadStore(HeadSizes.of(network), manifest["draws"], chunk_tasks, chunks),
-        submissions=columns["submissions"].numpy(),
         input_norm_quantile=manifest["reach"],
         negatives=SyntheticNegatives(**open_file("rivals.safetensors")()) if classes else None,
         settings=settings,
         laplace_prior=open_file("memory.safetensors"),
-        marks=open_file(_MARKS) if _MARKS in manifest["files"] else None,
+        marks=_marks(open_file(_MARKS)) if _MARKS in manifest["files"] else None,
     )
 
 
@@ -205,6 +204,10 @@ def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _heads(file: Callable[[], File]) -> Tensor:
     return file()["heads"]
+
+
+def _marks(file: Callable[[], File]) -> Callable[[], PatchedArray]:
+    return cache(lambda: PatchedArray(file()["marks"].numpy()))
 
 
 def _read_manifest(text: bytes, path: Path) -> dict[str, Any]:

@@ -33,8 +33,8 @@ class SyntheticNegatives(NamedTuple):
         rng = np.random.default_rng(0)
         classes = rng.permutation(members.owners)[: min(members.most_negatives, _MOST)]
         chosen = members.first(_MOST_OF_A_CLASS * np.isin(np.arange(len(members)), classes))
-        inputs = chosen.inputs_of(chosen.rows_of(chosen.order)).to(weights["head.mean"].device)
-        features = network.row_features(weights, inputs).cpu()
+        inputs = chosen.inputs_of(chosen.rows_of(chosen.order)).to(weights["head.mean"])
+        features = network.row_features(weights, inputs).float().cpu()
         owners, sizes = torch.from_numpy(chosen.owners), torch.from_numpy(chosen.lengths)
         sums = features.new_zeros(len(features), len(members), features.shape[-1])
         means = sums.index_add_(1, owners, features) / sizes.clamp(min=1).unsqueeze(1)
@@ -61,7 +61,8 @@ class SyntheticNegatives(NamedTuple):
 
         They are features and not inputs, so each draw is solved as a model with no encoder.
         """
-        features = torch.cat([network.row_features(weights, samples.inputs), self.features], 1)
+        given = network.row_features(weights, samples.inputs.to(weights["head.mean"]))
+        features = torch.cat([given.float().cpu(), self.features], 1)
         size, count, tasks = features.shape[-1], len(self.classes), len(samples)
         linear = Network(TanhEncoder(size, 0, 0), size, network.inference)
         owners = np.r_[samples.owners, np.arange(tasks).repeat(count)]

@@ -8,8 +8,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from ldr.fitted.final_pass import EarlierHeads, solve
@@ -21,20 +19,29 @@ _DRAWS = 3
 _VAGUE = 3.0  # the s.d. of a logit
 _NORM_MARGIN = 1.15
 
+Factors = dict[str, NDArray[np.float64]]
+"""By alternative, each task's log Bayes factor."""
+
+
+def may_alarm(model: ModelState, evidence: NDArray[np.float64]) -> bool:
+    """False only if no alternative could win, since none gives labels a probability above one."""
+    surprise = -evidence[:, _draws(model)].mean(1)
+    return not model.network.likelihood.discrete or bool((surprise > _ALARM).any())
+
 
 def log_bayes_factors(
     model: ModelState,
     tasks: Tasks,
     evidence: NDArray[np.float64],
     earlier: EarlierHeads | None = None,
-) -> pd.DataFrame:
-    """A column for each alternative, against the model whose `evidence` is [tasks, draws]."""
-    network, draws = model.network, slice(None, None, math.ceil(model.heads.draws / _DRAWS))
-    weights = {name: weight[draws] for name, weight in model.weights.items()}
+) -> Factors:
+    """Against the model whose `evidence` is [tasks, draws]."""
+    network, draws = model.predictor.network, _draws(model)
+    weights = {name: weight[draws] for name, weight in model.predictor.weights.items()}
     mean, size, found = weights["head.mean"], network.head_size, {}
 
     def under_a_vague_prior(slopes: float, parameters: dict[str, float]) -> NDArray[np.float64]:
-        scales = _VAGUE * torch.tensor([slopes * size**-0.5] * (size - 1) + [1.0])
+        scales = _VAGUE * mean.new_tensor([slopes * size**-0.5] * (size - 1) + [1.0])
         vague = {"head.mean": 0 * mean, "head.factor": scales.diag().expand(len(mean), -1, -1)}
         vague |= {name: mean.new_full((len(mean),), x) for name, x in parameters.items()}
         return solve(network, weights | vague, tasks).evidence
@@ -46,15 +53,20 @@ def log_bayes_factors(
     unrelated = under_a_vague_prior(0.0, network.likelihood.without_signal)
     found["its labels look unrelated to its inputs"] = unrelated
     found["it follows a rule of its own"] = under_a_vague_prior(1.0, {})
-    return pd.DataFrame({name: (e - evidence[:, draws]).mean(1) for name, e in found.items()})
+    return {name: (e - evidence[:, draws]).mean(1) for name, e in found.items()}
 
 
-def warnings(model: ModelState, tasks: Tasks, factors: pd.DataFrame | None) -> NDArray[np.object_]:
+def warnings(model: ModelState, tasks: Tasks, factors: Factors | None) -> NDArray[np.object_]:
     """For each task, why it does not look like the others; or an empty string."""
     found = np.full(len(tasks), "", object)
     if factors is not None:
-        found[:] = factors.idxmax(axis=1).where(factors.max(axis=1) > _ALARM, "")
+        table = np.array([*factors.values()])
+        found[:] = np.where(table.max(0) > _ALARM, np.array([*factors])[table.argmax(0)], "")
     far = tasks.input_norms() > _NORM_MARGIN * model.input_norm_quantile
     counts = np.bincount(tasks.owners, far[tasks.rows_of(tasks.order)], len(tasks))
     found[2 * counts > tasks.lengths] = "most of its inputs lie far from those of training"
     return found
+
+
+def _draws(model: ModelState) -> slice:
+    return slice(None, None, math.ceil(model.heads.draws / _DRAWS))

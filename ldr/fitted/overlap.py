@@ -8,11 +8,10 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ldr.fitted.state import ModelState
+from ldr.patched import PatchedArray
 from ldr.ragged.tasks import Indices, Tasks
 
 Marks = NDArray[np.int32]
@@ -25,44 +24,48 @@ _SURVEYED_TASKS = 10_000
 _MOST_SUMS, _MOST_SEARCHES = 6_000_000, 1000
 
 
-def marks_of(tasks: Tasks) -> dict[str, Tensor]:
-    """As a model saves them."""
-    hashes = _shortened(_row_digests(tasks))
-    keys, lengths = _keys(tasks.owners, hashes), tasks.lengths
+def marks_of(tasks: Tasks, digests: Indices) -> Marks:
+    """From the tasks' `example_digests`."""
+    keys, marks = _keys(tasks.owners, _shortened(digests)), _unmarked(len(tasks))
     keys.sort()
-    marks = _unmarked(len(tasks))
-    for place, column in enumerate(marks.T):
-        having = lengths > place
-        column[having] = keys[tasks.offsets[:-1][having] + place] - _keys(np.flatnonzero(having), 0)
-    return {"marks": torch.from_numpy(marks)}
+    owners, places = np.nonzero(np.arange(_MARKS) < tasks.lengths[:, None])
+    marks[owners, places] = keys[tasks.offsets[owners] + places] - _keys(owners, 0)
+    return marks
 
 
 def marks_after(
-    model: ModelState, given: Tasks, numbers: Indices, refitted: NDArray[np.bool_]
-) -> dict[str, Tensor]:
-    """Once the tasks with these numbers have learned from `given`, and the `refitted` no other."""
-    marks = np.r_[_saved(model), _unmarked(int((numbers >= len(model.tasks)).sum()))]
-    marks[numbers[refitted]] = _NO_MARK
-    marks[numbers] = np.sort(np.c_[marks[numbers], marks_of(given)["marks"].numpy()])[:, :_MARKS]
-    return {"marks": torch.from_numpy(marks)}
+    model: ModelState, numbers: Indices, given: Marks, continued: NDArray[np.bool_]
+) -> PatchedArray:
+    """Once the tasks with these numbers have rows with these marks, and the `continued` more."""
+    saved = _saved(model)
+    marks = np.where(continued[:, None], saved.take(numbers), _NO_MARK)
+    return saved.updated(numbers, np.sort(np.hstack([marks, given]))[:, :_MARKS])
 
 
-def overlapping(model: ModelState, given: Tasks, numbers: Indices) -> NDArray[np.bool_]:
-    """Marks the tasks whose `given` rows include earlier ones. Any that has rows must be known."""
+def overlapping(
+    model: ModelState, given: Tasks, digests: Indices, numbers: Indices
+) -> NDArray[np.bool_]:
+    """Marks the tasks whose `given` rows, which have these `example_digests`, include earlier ones.
+
+    Any that has rows must be known.
+    """
     found, chosen = np.zeros(len(given), bool), np.flatnonzero(given.lengths)
     if not len(chosen):
         return found
-    given = replace(given, offsets=np.unique(given.offsets))
-    digests, saved = _row_digests(given), _saved(model)
-    hashes, marks = _shortened(digests), saved[numbers[chosen]]
+    if len(chosen) < len(given):
+        given = replace(given, offsets=np.unique(given.offsets))
+    saved = _saved(model)
+    hashes, marks = _shortened(digests), saved.take(numbers[chosen])
     recurring = np.isin(_keys(np.arange(len(given))[:, None], marks), _keys(given.owners, hashes))
     matches, tried = recurring.sum(1), (marks != _NO_MARK).sum(1)
 
     # A task from before there were marks has only the sum of its rows' digests.
-    rows, sums = (model.tasks[name].to_numpy()[numbers[chosen]] for name in ("rows", "digest"))
+    totals = model.ledger.totals_of(numbers[chosen])
+    rows, sums = totals["rows"], totals["digest"]
     unmarked = np.flatnonzero((tried < rows.clip(max=_MARKS)) & (rows < given.lengths))
-    whole = _containing(digests, given.offsets, unmarked, rows, sums)
-    matches[whole] = tried[whole] = rows[whole]
+    if len(unmarked):
+        whole = _containing(digests, given.offsets, unmarked, rows, sums)
+        matches[whole] = tried[whole] = rows[whole]
 
     if matches.any():
         chance = -np.expm1(-given.lengths * _coincidence(model, saved, given, hashes))
@@ -72,9 +75,10 @@ def overlapping(model: ModelState, given: Tasks, numbers: Indices) -> NDArray[np
     return found
 
 
-def _coincidence(model: ModelState, marks: Marks, given: Tasks, hashes: Marks) -> NDArray:
+def _coincidence(model: ModelState, saved: PatchedArray, given: Tasks, hashes: Marks) -> NDArray:
     """For each task, the chance that two different rows are equal, from how often others are."""
-    marks, rows = marks[:_SURVEYED_TASKS], model.tasks["rows"].to_numpy()[:_SURVEYED_TASKS]
+    surveyed = np.arange(min(len(saved), _SURVEYED_TASKS))
+    marks, rows = saved.take(surveyed), model.ledger.totals_of(surveyed)["rows"]
     owners, places = np.nonzero(marks != _NO_MARK)
     samples = [
         (owners, marks[owners, places], rows * (marks[:, 0] != _NO_MARK)),
@@ -126,10 +130,6 @@ def _sums(values: Indices, count: int) -> Indices:
     return sums
 
 
-def _row_digests(tasks: Tasks) -> Indices:
-    return replace(tasks, offsets=np.arange(len(tasks.order) + 1)).digests()
-
-
 def _shortened(digests: Indices) -> Marks:
     return (digests >> 32).astype(np.int32)
 
@@ -139,8 +139,8 @@ def _keys(tasks: Indices, hashes: Marks | int) -> Indices:
     return (tasks << 32) + hashes
 
 
-def _saved(model: ModelState) -> Marks:
-    return model.marks()["marks"].numpy() if model.marks else _unmarked(len(model.tasks))
+def _saved(model: ModelState) -> PatchedArray:
+    return model.marks() if model.marks else PatchedArray(_unmarked(len(model.ledger.ids)))
 
 
 def _unmarked(tasks: int) -> Marks:

@@ -1,10 +1,12 @@
 """Pickles of a model. They hold the versioned format, so that moving a class breaks none."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import pandas as pd
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from ldr.data.encoding.numeric import Numeric
 from ldr.data.layouts import layout_of
 from ldr.data.schema import Schema
 from ldr.fitted.format import from_plain, to_plain
+from ldr.fitted.ledger import Ledger
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.state import ModelState
 from ldr.inference.heads import HeadInference
@@ -64,7 +67,12 @@ def to_payload(model: ModelState) -> dict[str, Any]:
 def from_payload(kind: type[Any], payload: dict[str, Any], report: Any) -> Any:
     """The inverse of `to_payload`."""
     saved = payload | {"files": {name: load(data) for name, data in payload["files"].items()}}
-    return replace(from_plain(kind, saved, payload["backbone"], payload["solver"]), report=report)
+    model = from_plain(kind, saved, payload["backbone"], payload["solver"])
+    return replace(model, reporter=_reporter(report))
+
+
+def _reporter(report: pd.DataFrame | None) -> Callable[[], pd.DataFrame] | None:
+    return None if report is None else report.copy
 
 
 def schema_from_first_release(old: Any) -> Schema:
@@ -89,12 +97,12 @@ def from_first_release(fields: dict[str, Any]) -> dict[str, Any]:
     heads = HeadStore(
         HeadSizes.of(network), old.heads.draws, old.heads.chunk_tasks, list(old.heads.chunks)
     )
-    kept = {
-        name: fields[name] for name in ("weights", "tasks", "submissions", "settings", "report")
-    }
+    kept = {name: fields[name] for name in ("weights", "settings")}
     renamed = {
+        "ledger": Ledger.of(old.tasks.index.tolist(), old.tasks, old.submissions),
         "input_norm_quantile": old.reach,
         "negatives": old.rivals,
+        "reporter": _reporter(old.report),
         "laplace_prior": old.memory,
     }
     return {"schema": schema, "network": network, "heads": heads, **kept, **renamed}

@@ -11,6 +11,7 @@ from ldr.data.examples import warn_of_lookalikes
 from ldr.data.groups import Grouping
 from ldr.data.schema import Schema
 from ldr.data.table import Table
+from ldr.data.values import factorised
 from ldr.errors import LDRError
 from ldr.fitted import overlap
 from ldr.fitted.state import ModelState
@@ -26,12 +27,13 @@ _TELLING_ROWS = 8  # fewer can recur by chance
 class Submission:
     """Each array has an entry for each of the table's tasks."""
 
-    ids: pd.Index
+    ids: list[str]
     tasks: Tasks
     digests: Indices
+    marks: overlap.Marks
     numbers: Indices
     """In the adapted model, where new tasks go last."""
-    status: NDArray[np.str_]
+    status: NDArray[np.object_]
     """`new` or `replaced` if its head is solved from the prior; `updated` if from its earlier head;
     and otherwise `unchanged`."""
     grown: Mask
@@ -47,7 +49,7 @@ class Submission:
 
     def having(self, *statuses: str) -> Mask:
         """Marks the tasks with any of these statuses."""
-        return np.isin(self.status, statuses)
+        return np.array([status in statuses for status in self.status])
 
 
 def read_submission(model: ModelState, table: Table, reading: Schema, mode: str) -> Submission:
@@ -56,34 +58,40 @@ def read_submission(model: ModelState, table: Table, reading: Schema, mode: str)
     examples = examples.where(examples.for_training)
     if not len(examples):
         raise LDRError(f"{table.source} has no labelled training rows to adapt to.")
-    index = model.tasks.index
-    examples = examples.spelt_as(index)
-    places, names = pd.factorize(examples.tasks)
-    ids = pd.Index(names, name="task", dtype=index.dtype)
+    known = model.ledger.ids
+    examples = examples.spelt_as(known)
+    places, ids = factorised(examples.tasks)
+    numbers = known.places(ids)
+    new = numbers < 0
+    numbers[new] = len(known) + np.arange(np.count_nonzero(new))
     warn_of_lookalikes(table.source, ids)
     model.schema.warn_of_lost_weights(reading.layout, table)
     reading = reading.with_levels_of(examples.table)
-    reading = reading.including(examples, ids if mode == "replace" else ids.difference(index))
-    tasks = reading.tasks(examples, places.astype(np.int64), len(ids))
-    numbers, digests = index.get_indexer(ids).astype(np.int64), tasks.digests()
-    new = numbers < 0
-    numbers[new] = len(index) + np.arange(np.count_nonzero(new))
+    if (anew := new | (mode == "replace")).any():
+        reading = reading.including(examples, pd.Index(ids)[anew])
+    tasks = reading.tasks(examples, places, len(ids))
+    by_row, before = tasks.example_digests(), model.ledger.totals_of(numbers)
+    digests = tasks.sums(by_row)
 
-    before = model.tasks.reindex(ids, fill_value=0)
-    seen_rows, seen_digests = before["rows"].to_numpy(), before["digest"].to_numpy()
-    deliveries = set(map(tuple, model.submissions[np.isin(model.submissions[:, 0], numbers)]))
-    delivered = np.array([pair in deliveries for pair in zip(numbers, digests, strict=True)])
-    repeated = ~new & (delivered | (digests == seen_digests)) & (mode != "append")
+    repeated = grown = overlapping = np.zeros(len(ids), bool)
+    if mode != "append":
+        repeated = model.ledger.was_delivered(numbers, digests)
     # A file that has grown at its end is easily submitted whole.
-    begins_alike = (tasks.first(seen_rows).digests() == seen_digests) & (seen_rows >= _TELLING_ROWS)
-    grown = begins_alike & ~repeated & (mode == "update")
+    if mode == "update" and (before["rows"] <= tasks.lengths).any():
+        begins_alike = tasks.first(before["rows"]).digests() == before["digest"]
+        grown = begins_alike & (before["rows"] >= _TELLING_ROWS) & ~repeated
     if grown.any():  # and so refitted, in the units of all their rows
-        reading = reading.including(examples, ids[grown])
-        tasks = reading.tasks(examples, places.astype(np.int64), len(ids), warn=False)
-        digests = tasks.digests()
-    cases = {"new": new, "replaced": grown | (mode == "replace"), "unchanged": repeated}
-    status = np.select(list(cases.values()), list(cases), default="updated")
-    doubted = tasks.only((status == "updated") & (mode == "update"))
-    repeats = grown, repeated, overlap.overlapping(model, doubted, numbers)
+        reading = reading.including(examples, pd.Index(ids)[grown])
+        tasks = reading.tasks(examples, places, len(ids), warn=False)
+        digests = tasks.sums(by_row := tasks.example_digests())
+    status = np.full(len(ids), "updated", object)
+    status[repeated] = "unchanged"
+    status[grown | anew] = "replaced"
+    status[new] = "new"
+    if mode == "update":
+        updated = status == "updated"
+        doubted = tasks.only(updated), by_row[updated[tasks.owners]]
+        overlapping = overlap.overlapping(model, *doubted, numbers)
+    marks, repeats = overlap.marks_of(tasks, by_row), (grown, repeated, overlapping)
     encoding = reading.likelihood, reading.groups
-    return Submission(ids, tasks, digests, numbers, status, *repeats, *encoding)
+    return Submission(ids, tasks, digests, marks, numbers, status, *repeats, *encoding)

@@ -27,6 +27,14 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Makes a GPU's float32 layers agree with a CPU's. By default its convolutions are coarser."""
+    layers = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    with _fp32(layers[0], "ieee"), _fp32(layers[1], "ieee"), _cuda_matmul("ieee"):
+        yield
+
+
 def exact_bmm(left: Tensor, right: Tensor) -> Tensor:
     """In full precision backward too, where the context of the forward pass no longer holds."""
     return _ExactProduct.apply(left, right)
@@ -46,11 +54,14 @@ class _ExactProduct(torch.autograd.Function):
             return torch.bmm(upstream, right.mT), torch.bmm(left.mT, upstream)
 
 
+def _cuda_matmul(precision: str) -> AbstractContextManager[None]:
+    return _fp32(torch.backends.cuda.matmul, precision)
+
+
 @contextmanager
-def _cuda_matmul(precision: str) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, precision
+def _fp32(backend: Any, precision: str) -> Iterator[None]:
+    before, backend.fp32_precision = backend.fp32_precision, precision
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        backend.fp32_precision = before

@@ -29,8 +29,8 @@ class Heads(_Packed):
     @classmethod
     def of(cls, mean: Tensor, factor: Tensor, linearisation: Tensor) -> "Heads":
         """From their means, and the lower Cholesky factors of their precisions."""
-        rows, columns = torch.tril_indices(*factor.shape[-2:], device=factor.device)
-        return cls(torch.cat([mean, factor[..., rows, columns]], dim=-1), linearisation)
+        places = _triangle(factor.shape[-1], factor.device).expand(*factor.shape[:-2], -1)
+        return cls(torch.cat([mean, factor.flatten(-2).gather(-1, places)], dim=-1), linearisation)
 
     @property
     def size(self) -> int:
@@ -46,12 +46,11 @@ class Heads(_Packed):
     def factor(self) -> Float[Tensor, "c tasks n n"]:
         """In float64."""
         size, triangle = self.size, self.packed[..., self.size :].double()
-        factor = triangle.new_zeros(*triangle.shape[:-1], size, size)
-        rows, columns = torch.tril_indices(size, size, device=factor.device)
-        factor[..., rows, columns] = triangle
-        return factor
+        factor = triangle.new_zeros(*triangle.shape[:-1], size * size)
+        places = _triangle(size, factor.device).expand_as(triangle)
+        return factor.scatter_(-1, places, triangle).unflatten(-1, (size, size))
 
-    def under(self, draws: slice) -> "Heads":
+    def under(self, draws: slice | list[int]) -> "Heads":
         """The heads under these draws of the shared weights."""
         return Heads(self.packed[draws], self.linearisation[draws])
 
@@ -85,3 +84,9 @@ class Heads(_Packed):
         step = solve_triangular(self.factor.mT, posterior.mean.unsqueeze(-1), upper=True)
         mean, factor = self.mean + step.squeeze(-1), self.factor @ posterior.factor
         return Heads.of(mean, factor, self.linearisation)
+
+
+def _triangle(size: int, device: torch.device) -> Tensor:
+    """The places of a lower triangle, row by row, in a flattened square."""
+    rows, columns = torch.tril_indices(size, size, device=device)
+    return columns.add_(rows, alpha=size)

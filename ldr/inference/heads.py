@@ -174,11 +174,13 @@ class HeadInference:
         mean: Float[Tensor, "c *rows"],
         variance: Float[Tensor, "c *rows"],
         extras: Extras = NO_EXTRAS,
+        mixture: type[NormalMixture] | None = None,
     ) -> Predictive:
         """Of rows whose logits have these moments under each draw."""
         if self.posterior == "map":
             variance = torch.zeros_like(mean)
-        mixture = cpu.predictive.CompiledMixture if self.compiles and mean.is_cpu else NormalMixture
+        compiled = mixture is None and self.compiles and mean.is_cpu
+        mixture = cpu.predictive.CompiledMixture if compiled else mixture or NormalMixture
         return Predictive(self.likelihood, mixture(mean, variance), weights, extras=extras)
 
 

@@ -78,6 +78,8 @@ class Likelihood(ABC):
     """Whether the solvers start from `guess`, as the prior can be many Newton steps away."""
     binary: ClassVar[bool] = False
     """Whether it predicts the probability of one of two labels."""
+    discrete: ClassVar[bool] = False
+    """Whether a label has a probability, which is at most one, and not a density."""
     ordered: ClassVar[bool] = True
     """Whether its labels are more or less of something, and not only different."""
     scores_cdf: ClassVar[bool] = False

@@ -37,7 +37,7 @@ class Bernoulli(WithScikitLearn):
     positive: str = "1"
 
     name, binary, ordered, metric = "bernoulli", True, False, "auc"
-    affordable_steps = 2600
+    discrete, affordable_steps = True, 2600
     pseudo_labels = 0.0, 1.0
     saved_as = "binary", "BinaryLabel"
 

@@ -68,6 +68,7 @@ class Binomial(Trials):
     """Those of a typical row, for simulated ones."""
 
     name, takes, guesses, trust_radius = "binomial", "trials", True, 6.0
+    discrete = True
 
     @classmethod
     def fit(cls, labels: Labels) -> Self:

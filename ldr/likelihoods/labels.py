@@ -33,7 +33,7 @@ class Labels:
     @property
     def column(self) -> str:
         """Its name in the `table`."""
-        return str(self.table.frame.columns[0])
+        return str(self.table.names[0])
 
     @property
     def location(self) -> str:

@@ -35,7 +35,7 @@ class Levels(Likelihood):
     shares: tuple[float, ...] = ()
     """How common each was in training, on which the prior is centred. By default they are equal."""
 
-    metric = "accuracy"
+    discrete, metric = True, "accuracy"
 
     def __post_init__(self) -> None:
         if len(self.levels) < _FEWEST:

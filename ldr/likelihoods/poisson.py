@@ -33,7 +33,7 @@ class Poisson(Likelihood):
     exposure: float = 1.0
     """A typical one. Exposures count in units of it, so that logits stay near those of counts."""
 
-    name, takes, guesses = "poisson", "exposure", True
+    name, takes, guesses, discrete = "poisson", "exposure", True, True
     logit_name, ratio_name = "log rate", "rate ratio"
     trust_radius = 4.0  # Newton's method raises a log rate that is too low by about the count
 

@@ -7,7 +7,7 @@ explains nothing gets a scale near zero.
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -120,15 +120,20 @@ class Effects:
 
     def variance(self, weights: Weights, batch: Batch) -> Float[Tensor, "c heads m"]:
         """What the groupings add to its variance, beyond how they differ between the draws."""
-        slots, outputs = self.level_slots(batch), weights[VALUES].shape[-1]
-        priors = weights[SCALES][:, len(self.grids) :].square()
-        unknown = torch.einsum("gtm,cg->ctm", (torch.stack(slots) < 0).to(priors), priors)
-        variance = unknown.repeat_interleave(outputs, 1)
-        if VARIANCES not in weights:  # while training
-            return variance
-        given, marginal = (_total(table, slots) for table in weights[VARIANCES].unbind(-1))
+        return reduce(torch.add, self.variances(weights, batch))
+
+    def variances(self, weights: Weights, batch: Batch) -> list[Float[Tensor, "c heads m"]]:
+        """The part of the `variance` that is due to each of the `group_spans`."""
+        outputs, parts = weights[VALUES].shape[-1], []
+        priors = weights[SCALES][:, len(self.grids) :].square().unbind(1)
         has_head = (batch.tasks >= 0).repeat_interleave(outputs).unsqueeze(1)
-        return variance + torch.where(has_head, given, marginal)
+        for slots, prior in zip(self.level_slots(batch), priors, strict=True):
+            part = ((slots < 0) * prior[:, None, None]).repeat_interleave(outputs, 1)
+            if VARIANCES in weights:  # which it is not while training
+                given, marginal = (_total(x, [slots]) for x in weights[VARIANCES].unbind(-1))
+                part = part + torch.where(has_head, given, marginal)
+            parts.append(part)
+        return parts
 
     def to_json(self) -> dict[str, Any]:
         """Its entry in a saved model's `architecture`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ldr.inference.gaussians import Heads
 from ldr.nn.network import Network
+from ldr.patched import PatchedArray
+from ldr.ragged.batch import send
 from ldr.ragged.tasks import Indices
 
 _CHUNK_BYTES = 1 << 24
@@ -66,36 +69,56 @@ class HeadStore:
         """How many it holds."""
         return (len(self.chunks) - 1) * self.chunk_tasks + len(self._kept(len(self.chunks) - 1))
 
-    def updated(self, tasks: Indices, packed: Tensor) -> "HeadStore":
-        """A store with these heads set or appended. It shares the chunks that they do not touch."""
+    def updated(self, tasks: Indices, packed: np.ndarray) -> "HeadStore":
+        """A store with these heads set or appended. It shares all the others with this one."""
         chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
-        for number in np.unique(chunk):
+        for number in sorted(set(chunk.tolist())):
             here = chunk == number
-            old = self._kept(int(number)) if number < len(self.chunks) else packed[:0]
-            new = torch.cat([old, packed[: max(within[here].max() + 1 - len(old), 0)]])
-            new[within[here]] = packed[here]
-            chunks[number : number + 1] = [new.detach]
+            old = (
+                self._kept(number) if number < len(self.chunks) else PatchedArray(packed[:0].copy())
+            )
+            chunks[number : number + 1] = [_InMemory(old.updated(within[here], packed[here]))]
         return replace(self, chunks=chunks)
 
-    def select(self, tasks: Indices) -> Heads:
-        """These tasks' heads. The number -1 gets the prior."""
-        size, point, outputs = self.sizes
+    def packed(self, tasks: Indices) -> np.ndarray:
+        """[tasks, draws, numbers]: these tasks' heads. The number -1 gets the prior."""
         packed = np.empty((len(tasks), self.draws, self.sizes.numbers), np.float32)
-        prior = np.r_[np.zeros(size), np.eye(size)[np.tril_indices(size)], np.zeros(point)]
         chunk, within = np.divmod(tasks, self.chunk_tasks)
         # Neighbours are mostly in one chunk, and are then copied straight into place.
-        for start, end in pairwise([*np.flatnonzero(np.diff(chunk, prepend=-2)), len(tasks)]):
+        borders = (chunk[1:] != chunk[:-1]).nonzero()[0] + 1
+        for start, end in pairwise([0, *borders, len(tasks)] if len(tasks) else []):
             if chunk[start] < 0:
-                packed[start:end] = np.tile(prior, outputs)
+                packed[start:end] = _prior(self.sizes)
             else:
-                stored = self._kept(int(chunk[start])).numpy()
-                stored.take(within[start:end], axis=0, out=packed[start:end], mode="clip")
-        by_head = torch.from_numpy(packed).transpose(0, 1).unflatten(2, (outputs, -1)).flatten(1, 2)
-        heads, points = by_head.split([len(prior) - point, point], -1)
+                self._kept(int(chunk[start])).take(within[start:end], packed[start:end])
+        return packed
+
+    def select(self, tasks: Indices, device: torch.device | str = "cpu") -> Heads:
+        """The same as `packed`, as the solvers take them."""
+        _, point, outputs = self.sizes
+        numbers = self.sizes.numbers // outputs
+        by_head = send(torch.from_numpy(self.packed(tasks)), device).transpose(0, 1)
+        by_head = by_head.reshape(self.draws, len(tasks) * outputs, numbers)
+        heads, points = by_head.split_with_sizes([numbers - point, point], -1)
         return Heads(heads, points.double())
 
-    def _kept(self, number: int) -> Tensor:
+    def _kept(self, number: int) -> PatchedArray:
         """A chunk that has been needed once stays in memory."""
-        chunk = self.chunks[number]()
-        self.chunks[number] = chunk.detach
-        return chunk
+        if not isinstance(chunk := self.chunks[number], _InMemory):
+            chunk = self.chunks[number] = _InMemory(PatchedArray(chunk().numpy()))
+        return chunk.heads
+
+
+class _InMemory(NamedTuple):
+    heads: PatchedArray
+
+    def __call__(self) -> Tensor:
+        return torch.from_numpy(self.heads.whole())
+
+
+@cache
+def _prior(sizes: HeadSizes) -> np.ndarray:
+    """The packed heads of a task with no rows."""
+    size, point, outputs = sizes
+    head = np.r_[np.zeros(size), np.eye(size)[np.tril_indices(size)], np.zeros(point)]
+    return np.tile(head, outputs)

@@ -1,7 +1,7 @@
 """Baxter's (n, m)-sample, with any m for each task, stored without padding."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,13 +49,26 @@ class Tasks:
         offsets = np.concatenate([[0], np.bincount(task, minlength=count).cumsum()])
         return cls(inputs, labels, np.argsort(task, kind="stable"), offsets, rows, extras)
 
+    @classmethod
+    def unlabelled(
+        cls,
+        inputs: Tensor,
+        task: Indices,
+        count: int,
+        rows: Indices | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> "Tasks":
+        """`group` for examples that are to be predicted."""
+        labels = torch.from_numpy(np.zeros(len(task)))  # which takes no memory
+        return cls.group(inputs, labels, task, count, rows, extras)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @property
     def lengths(self) -> Indices:
         """Each task's number of examples."""
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def owners(self) -> Indices:
@@ -105,7 +118,7 @@ class Tasks:
 
     def only(self, chosen: NDArray[np.bool_]) -> "Tasks":
         """With no examples for the tasks that are not chosen."""
-        return self.first(self.lengths * chosen)
+        return self if chosen.all() else self.first(self.lengths * chosen)
 
     def against_rest(self) -> "Tasks":
         """From the rows of each class, a binary task for each: its own rows against the others.
@@ -219,20 +232,31 @@ class Tasks:
 
     def digests(self) -> Indices:
         """A 64-bit fingerprint of each task's examples. Digests add when examples are pooled."""
+        return self.sums(self.example_digests())
+
+    def sums(self, numbers: Indices) -> Indices:
+        """For each task, of a number for each example in `order`."""
+        totals = np.concatenate([np.zeros(1, np.int64), numbers.cumsum()])
+        return totals[self.offsets[1:]] - totals[self.offsets[:-1]]
+
+    def example_digests(self) -> Indices:
+        """Of each example in `order`."""
         rows, hashes = self.input_hashes(), _scramble(_bits(self.labels)[self.order] + np.uint64(1))
         for name in [*filter(self.extras.__contains__, RULES), *group_keys(self.extras)]:
             hashes = _scramble(hashes + _bits(self.extras[name])[self.order])
-        hashes = _scramble(hashes + _scramble(rows[self.rows_of(self.order)]))
-        totals = np.concatenate([np.zeros(1, np.uint64), hashes.cumsum()])
-        return np.diff(totals[self.offsets]).view(np.int64)
+        return _scramble(hashes + _scramble(rows[self.rows_of(self.order)])).view(np.int64)
 
 
 def row_hashes(inputs: Tensor) -> NDArray[np.uint64]:
     """64 bits for each row. Zeros at its end make no difference."""
     width = inputs.shape[1]
-    columns = _scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
     chunks = inputs.split(max(_HASHED_NUMBERS // max(width, 1), 1))
-    return np.concatenate([_bits(chunk) @ columns for chunk in chunks])
+    return np.concatenate([_bits(chunk) @ _multipliers(width) for chunk in chunks])
+
+
+@lru_cache(maxsize=8)
+def _multipliers(width: int) -> NDArray[np.uint64]:
+    return _scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def _rows(values: Tensor, index: Tensor) -> Tensor:

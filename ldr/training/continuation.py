@@ -17,9 +17,10 @@ from ldr.data.encoding.numeric import Numeric
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
 from ldr.data.layouts import Layout, layout_of
+from ldr.data.names import Names
 from ldr.data.schema import Schema
 from ldr.data.table import Table, column_key
-from ldr.data.values import level_keys, places
+from ldr.data.values import level_key
 from ldr.errors import LDRError, listing
 from ldr.evaluation.scores import has_seen, trained_on
 from ldr.fitted.backfitting.system import incidence_of
@@ -84,7 +85,7 @@ def _check_encoding(schema: Schema, table: Table, settings: DataSettings) -> Non
         "data.slopes": settings.slopes is not None and named("slopes") != slopes,
         "data.text": named("text") - texts,
         "likelihood": settings.likelihood not in (*AUTO, schema.likelihood.name),
-        "data.positive": places(positive, wanted, level_keys)[0] < 0,
+        "data.positive": Names.of(positive, level_key).places(wanted)[0] < 0,
         "data.levels": settings.levels is not None and spelt(settings.levels) != spelt(levels),
         "data.scale_arrays": not settings.scale_arrays and (not arrays or arrays[0].scale),
         "data.image_size": settings.image_size and settings.image_size not in sides,
@@ -102,7 +103,7 @@ def check_held_rows(earlier: ModelState, table: Table, dataset: TaskDataset) -> 
     if not (dataset.schema.held_rows and "test" in dataset.splits):
         return
     earlier = replace(earlier, schema=earlier.schema.with_layout(dataset.schema.layout))
-    every = dataset.schema.layout.examples(table).spelt_as(earlier.tasks.index)
+    every = dataset.schema.layout.examples(table).spelt_as(earlier.ledger.ids)
     if trained_on(earlier, every) or has_seen(earlier, dataset.splits["test"]):
         raise LDRError(
             "init has learned from rows that data.holdout_rows holds out, so they cannot test it. "

@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 from itertools import islice
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from ldr.fitted.backfitting import Backfit, LevelPrior, backfit
 from ldr.fitted.final_pass import solve
+from ldr.fitted.ledger import Ledger
 from ldr.fitted.model import FittedModel
 from ldr.fitted.negatives import SyntheticNegatives
 from ldr.fitted.overlap import marks_of
@@ -22,8 +22,10 @@ from ldr.nn.laplace_prior import LaplacePrior, SavedLaplacePrior, empirical_fish
 from ldr.nn.prior import ModelPrior
 from ldr.nn.store import HeadStore
 from ldr.nn.tuned_prior import tuned_fisher
+from ldr.patched import PatchedArray
 from ldr.progress import Progress
 from ldr.ragged.batch import Batch
+from ldr.ragged.tasks import Indices, Tasks
 from ldr.settings import ModuleSettings
 from ldr.training import continuation
 from ldr.training.datamodule import TaskDataModule
@@ -63,7 +65,7 @@ def finish(
         levels = backfit(network, weights, tasks, level_prior, None, context)
         weights, laplace_prior = levels.weights, laplace_prior | _of_levels(data, prior, levels)
     # First, or their scratch memory would come on top of the heads'.
-    digests, marks = tasks.digests(), marks_of(tasks)
+    digests, marks = _fingerprints(tasks)
     packed, evidence = solve(
         network, weights, schema.layout.samples(tasks), None, progress, context
     )
@@ -75,15 +77,20 @@ def finish(
         schema=schema,
         network=replace(network, encoder=copy.deepcopy(encoder).to("cpu", torch.float32)),
         weights={name: weight.cpu() for name, weight in weights.items()},
-        tasks=pd.DataFrame(summary, index=pd.Index(data.dataset.task_ids, name="task")),
+        ledger=Ledger.of(list(data.dataset.task_ids), summary),
         heads=HeadStore.holding(network, packed),
-        submissions=np.zeros((0, 2), np.int64),
         input_norm_quantile=float(np.quantile(tasks.input_norms(), 0.999)),
         negatives=SyntheticNegatives.imitating(network, weights, tasks) if classes else None,
         settings=plain | {"chains": len(last), "solver_steps": network.inference.steps},
         laplace_prior=laplace_prior.copy,
-        marks=marks.copy,
+        marks=lambda: marks,
     )
+
+
+def _fingerprints(tasks: Tasks) -> tuple[Indices, PatchedArray]:
+    """Each task's digest and marks."""
+    digests = tasks.example_digests()
+    return tasks.sums(digests), PatchedArray(marks_of(tasks, digests))
 
 
 def _level_prior(

@@ -1,9 +1,10 @@
 """A fit that writes nothing and logs nothing: for estimators, folds and subsamples."""
 
+from ldr import devices
 from ldr.fitted.model import FittedModel
 from ldr.progress import Progress
 from ldr.settings import TrainerSettings
-from ldr.training import accelerator, defaults, runner
+from ldr.training import defaults, runner
 from ldr.training.datamodule import TaskDataModule
 from ldr.training.module import LDRModule
 
@@ -15,7 +16,7 @@ def fit(
     progress: Progress | None = None,
 ) -> FittedModel:
     """In this process, with the batches, steps and threads that `ldr train` would choose."""
-    device = accelerator.resolve("accelerator", settings.accelerator)
+    device = devices.resolve("accelerator", settings.accelerator)
     network = module.architecture_for(data)
     data.size_batches(device, network)
     runner.fit(

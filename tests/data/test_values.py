@@ -16,6 +16,7 @@ import ldr
 from ldr.cli import main
 from ldr.data import values
 from ldr.data.io.reader import read_table
+from ldr.data.names import Names
 from ldr.errors import LDRError
 from ldr.evaluation.scores import evaluate
 from tests.support import ROOT, fit, prepared, sites
@@ -70,8 +71,8 @@ def test_float_ids_are_found_in_their_own_csv():
 
 def test_ids_that_are_different_text_stay_different():
     known = ["7", "1.1", "a"]
-    assert list(values.places(known, ["007", "1.10", "A", "7e0", "7.0"])) == [-1, -1, -1, -1, 0]
-    assert list(values.places(["7", "7.0"], ["7.0", "7", "7.00"])) == [1, 0, -1]
+    assert list(Names.of(known).places(["007", "1.10", "A", "7e0", "7.0"])) == [-1, -1, -1, -1, 0]
+    assert list(Names.of(["7", "7.0"]).places(["7.0", "7", "7.00"])) == [1, 0, -1]
 
 
 def test_two_printings_of_one_id_in_a_file_stay_apart_with_a_warning(caplog):
@@ -118,8 +119,8 @@ def test_a_midnight_id_alone_gets_the_answer_that_it_has_among_others():
 def test_the_names_that_format_1_saved_are_still_found(cells):
     """It saved them as pandas printed the column."""
     saved = cells.astype(str)
-    for keys in (values.id_keys, values.level_keys):
-        assert list(values.places(saved, values.spelt(cells), keys)) == list(range(len(cells)))
+    for key in (values.id_key, values.level_key):
+        assert list(Names.of(saved, key).places(values.spelt(cells))) == list(range(len(cells)))
 
 
 def test_a_model_of_format_1_takes_other_spellings_and_warns_of_far_values(caplog):

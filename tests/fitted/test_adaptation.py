@@ -88,7 +88,7 @@ def test_replacing_a_task_by_its_own_rows_gives_trainings_head(settings):
     spoilt = trained.adapt(frame.assign(label=1 - frame["label"]))
     assert difference(trained, spoilt, frame) > 0.02
     restored = spoilt.adapt(frame.sample(frac=1), mode="replace")
-    assert difference(trained, restored, frame) < 1e-3 and not len(restored.submissions)
+    assert difference(trained, restored, frame) < 1e-3 and not len(restored.ledger.submissions)
     pd.testing.assert_frame_equal(restored.tasks, trained.tasks, atol=1e-3)
 
 

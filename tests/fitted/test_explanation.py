@@ -17,7 +17,7 @@ MIXED |= {"hyperposterior": "point", "posterior": "laplace", "solver_steps": 4}
 
 def logit(model, row, task):
     """Its posterior mean, by way of the predictor."""
-    query = model.schema.query(model.schema.read(row), model.tasks.index)
+    query = model.schema.query(model.schema.read(row), model.ledger.ids)
     number = torch.tensor(model.tasks.index.get_indexer([task]))
     z = model.predictor(query.inputs, number, query.extras).logits.mean.mean(0)[0]
     return model.schema.likelihood.logit_centre + model.schema.likelihood.logit_scale * z.numpy()

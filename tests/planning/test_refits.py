@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from ldr.data.io.reader import read_table
+from ldr.fitted.ledger import Ledger
 from ldr.planning import check, correction, rows
 from ldr.planning.check import Check, Step
 from ldr.planning.forecast import MULTIPLES, Forecast, forecast
@@ -113,7 +114,8 @@ def test_what_stands_in_the_way_of_refits_is_named(monkeypatch):
     assert "as it was tuned" in check.obstacle(tuned, real)
     saved = model.laplace_prior() | {"rows": torch.tensor(1000)}
     assert "init" in check.obstacle(replace(model, laplace_prior=saved.copy), real)
-    assert "has 120" in check.obstacle(replace(model, tasks=model.tasks[:4]), real)
+    four = Ledger.of(list(model.tasks.index[:4]), model.tasks[:4])
+    assert "has 120" in check.obstacle(replace(model, ledger=four), real)
     monkeypatch.setattr(check, "_MOST_ROWS", 100)
     assert "too much data" in check.obstacle(model, real)
 

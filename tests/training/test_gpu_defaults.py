@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import ldr
+from ldr import devices
 from ldr.ragged.batch import send
-from ldr.training import accelerator, defaults, hardware
+from ldr.training import defaults, hardware
 from tests.support import fit, network, table, trainer
 
 
@@ -31,7 +32,7 @@ GPUS = {
 def pretend(monkeypatch, tmp_path, built, available, capability):
     (tmp_path / "nvidia0").touch()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(accelerator, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch.cuda, "init", old_driver)
@@ -44,23 +45,23 @@ def pretend(monkeypatch, tmp_path, built, available, capability):
 def test_a_gpu_that_cannot_be_used_is_explained(state, cause, monkeypatch, tmp_path, caplog):
     pretend(monkeypatch, tmp_path, *state)
     with pytest.raises(ldr.LDRError, match=cause) as refusal:
-        accelerator.resolve("accelerator", "cuda")
-    assert accelerator.resolve("accelerator", "auto") == "cpu"
+        devices.resolve("accelerator", "cuda")
+    assert devices.resolve("accelerator", "auto") == "cpu"
     assert str(refusal.value).partition(", but ")[2] in caplog.text
 
     caplog.clear()
-    accelerator.resolve("accelerator", "cpu")
+    devices.resolve("accelerator", "cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    accelerator.resolve("accelerator", "auto")
+    devices.resolve("accelerator", "auto")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     (tmp_path / "nvidia0").unlink()
-    accelerator.resolve("accelerator", "auto")
+    devices.resolve("accelerator", "auto")
     assert not caplog.text
 
 
 def test_a_gpu_that_can_be_used_is(monkeypatch, tmp_path, caplog):
     pretend(monkeypatch, tmp_path, True, True, (8, 9))
-    assert accelerator.resolve("accelerator", "auto") == "cuda" and not caplog.text
+    assert devices.resolve("accelerator", "auto") == "cuda" and not caplog.text
 
 
 def sized(frame, device, ranks=1, backbone=None, **settings):

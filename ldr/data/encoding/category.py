@@ -1,12 +1,14 @@
 """A column of levels as inputs of unit scale."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ldr.data import values
+from ldr.data.names import Names
 from ldr.data.table import Table
+from ldr.data.values import level_key
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,14 @@ class Category:
     def _binary(self) -> bool:
         return len(self.levels) == 2
 
+    @cached_property
+    def _known(self) -> Names:
+        return Names.of(self.levels, level_key)
+
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
         """Fill `out`. It returns a warning, if the values call for one."""
-        cells = table.classes(column) if self.coded else table.words(column)
-        codes = values.places(self.levels, cells, values.level_keys)
+        cells, names = table.factorised(column) if self.coded else table.factorised_words(column)
+        codes = self._known.places(names)[cells]
         gain = 2 if self._binary else np.sqrt(2)
         out[:] = -gain * np.array(self.shares[: self.width])
         out[codes < 0] = 0
@@ -59,11 +65,12 @@ class Rank:
     @classmethod
     def fit(cls, table: Table, column: str, levels: list[str]) -> "Rank":
         """From the training rows, and all the levels from lowest to highest."""
-        ranks = values.places(levels, table.text(column))
+        ranks = Names.of(levels).places(table.text(column))
         ranks = ranks[ranks >= 0]
         return cls(column, levels, float(ranks.mean()), max(float(ranks.std()), 0.5))
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> None:
         """Fill `out`. Any other level gets the average rank."""
-        ranks = values.places(self.levels, table.text(column), values.level_keys)
+        cells, names = table.factorised_text(column)
+        ranks = Names.of(self.levels, level_key).places(names)[cells]
         out[:, 0] = np.where(ranks < 0, 0, (ranks - self.centre) / self.scale)

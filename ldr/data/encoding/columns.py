@@ -10,6 +10,7 @@ from ldr.data import values
 from ldr.data.encoding import times
 from ldr.data.encoding.category import Category, Rank
 from ldr.data.encoding.numeric import Array, Numeric
+from ldr.data.names import lookalikes
 from ldr.data.table import Table
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ def _fit_category(table: Table, column: str, insist: bool) -> list[Encoding] | s
         )
     counts = counts.nlargest(most).sort_index()
     # They are not merged, because `Aa` and `AA` may be different genotypes.
-    if alike := values.lookalikes(counts.index, values.level_keys):
+    if alike := lookalikes(counts.index, values.level_key):
         log.warning(
             f"{table.location(column)}: {alike[0]!r} and {alike[1]!r} are two levels, though they "
             "differ only in how they are written. If they are one, spell them alike."

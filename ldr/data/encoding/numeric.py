@@ -1,5 +1,6 @@
 """A column of numbers or times as inputs of unit scale."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
@@ -61,18 +62,14 @@ class Numeric:
 
     def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
         """Fill `out`. It returns a warning, if the values call for one."""
-        values = self.values(table, column)
-        inputs = [compress((values - self.centre) / self.scale)]
-        if self.knots:
-            inputs.append(np.interp(values, self.knots[0], self.knots[1]))
-        if self.missing:
-            # Small, since that a value is missing usually says less than the value would.
-            inputs.append(0.5 * (np.isnan(values) - self.missing))
-        for number, each in enumerate(inputs):
-            out[:, number] = np.where(np.isnan(each), 0, each)
+        far = NumericColumns([self], [0]).encode(self.values(table, column)[None], out)
+        return out_of_range(far[0])
+
+    @property
+    def usual_range(self) -> Sequence[float]:
+        """The `extent`, or a guess at it."""
         reach = self.scale * (_SKEWED_EXTENT if self.knots else _USUAL_EXTENT)
-        extent = self.extent or (self.centre - reach, self.centre + reach)
-        return out_of_range(far_outside(values, *extent))
+        return self.extent or (self.centre - reach, self.centre + reach)
 
     def values(self, table: Table, column: str) -> Array:
         """In the column's own units, or in days. NaN is a missing one."""
@@ -84,6 +81,32 @@ class Numeric:
         return table.finite_numbers(column, problem, truths=True)
 
 
+class NumericColumns:
+    """Encodes several columns at once, whose inputs begin at these `starts`."""
+
+    def __init__(self, features: Sequence[Numeric], starts: Sequence[int]) -> None:
+        self.features, self.names = features, [feature.name for feature in features]
+        self._starts = np.array(starts, np.intp)
+        numbers = np.reshape([(f.centre, f.scale, *f.usual_range) for f in features], (-1, 4))
+        self._centre, self._scale, self._low, self._high = numbers.T[:, :, None]
+        self._wider = [i for i, feature in enumerate(features) if feature.width > 1]
+
+    def encode(self, values: Array, out: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """Fill `out` from values [columns, rows], and mark those far outside the usual range."""
+        missing = np.isnan(values)
+        standard = compress((values - self._centre) / self._scale)
+        out[:, self._starts] = np.where(missing, 0, standard).T
+        for i in self._wider:
+            feature, start = self.features[i], self._starts[i]
+            if feature.knots:
+                scores = np.interp(values[i], feature.knots[0], feature.knots[1])
+                out[:, start + 1] = np.where(missing[i], 0, scores)
+            if feature.missing:
+                # Small, since that a value is missing usually says less than the value would.
+                out[:, start + feature.width - 1] = 0.5 * (missing[i] - feature.missing)
+        return far_outside(values, self._low, self._high)
+
+
 def _extent(ordered: Array) -> list[float]:
     """A few codes such as 999 must not hide every later change of units."""
     strays = 1 + len(ordered) // 200
@@ -92,7 +115,7 @@ def _extent(ordered: Array) -> list[float]:
     return ordered[(ordered >= bulk[0] - margin) & (ordered <= bulk[-1] + margin)][[0, -1]].tolist()
 
 
-def far_outside(values: Array, low: float, high: float) -> NDArray[np.bool_]:
+def far_outside(values: Array, low: float | Array, high: float | Array) -> NDArray[np.bool_]:
     """Marks those that lie outside this range by more than half its length."""
     margin = (high - low) / 2
     return (values < low - margin) | (values > high + margin)

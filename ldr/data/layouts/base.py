@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ldr.data import values
 from ldr.data.batching import BatchStream
-from ldr.data.examples import SPLIT_NAMES, Examples
+from ldr.data.examples import SPLIT_NAMES, SPLIT_TYPE, Examples
 from ldr.data.extras import read_extra
+from ldr.data.names import Names
 from ldr.data.table import SPLITS, Table
 from ldr.errors import LDRError, check_choice
 from ldr.likelihoods.base import Likelihood
@@ -27,10 +28,15 @@ from ldr.settings import MISSING_TASK, DataSettings
 
 log = logging.getLogger(__name__)
 
+LEVEL = 0.9
 
-def summary(predictive: Predictive, _: Tensor) -> list[Tensor]:
-    """The likelihood's `columns`."""
-    return [predictive.mean, predictive.std, *predictive.interval(), *predictive.probabilities.T]
+_SPLIT_CODES = {word: SPLIT_NAMES.index(name) for word, name in SPLITS.items()}
+
+
+def summary(predictive: Predictive, _: Tensor, level: float = LEVEL) -> list[Tensor]:
+    """The likelihood's `columns`, with an interval of this probability."""
+    ends = predictive.interval(level)
+    return [predictive.mean, predictive.std, *ends, *predictive.probabilities.T]
 
 
 def shown(likelihood: Likelihood, columns: Any) -> dict[str, Any]:
@@ -50,7 +56,17 @@ class Cells(NamedTuple):
     table: Table
     rows: Indices
     tasks: pd.Series
-    labels: pd.DataFrame
+    labels: Table
+
+
+class Asked(NamedTuple):
+    """A query's rows under each task that is to answer them, task after task."""
+
+    tasks: Tasks
+    owners: Indices
+    """Each task's number in the model, or -1."""
+    ids: pd.Index | None = None
+    """Of the tasks, if each answers every row."""
 
 
 class Query(NamedTuple):
@@ -61,17 +77,23 @@ class Query(NamedTuple):
     likelihood: Likelihood
     extras: Extras
     """Of each row."""
-    known: pd.Index
+    known: Names
     """The ids of the model's tasks."""
     tasks: Any = None
     """The ids of those that are asked for, if not all."""
+    level: float = LEVEL
+    """The probability of the intervals."""
+
+    def summary(self, predictive: Predictive, rows: Tensor) -> list[Tensor]:
+        """The `summary` at its level."""
+        return summary(predictive, rows, self.level)
 
     def each_pair(
         self, predictor: Predictor, ids: pd.Index, statistic: Statistic, progress: Progress | None
     ) -> np.ndarray:
         """[statistics, tasks, rows]: these tasks on every row."""
         by_task = {name: x.unsqueeze(1) for name, x in self.likelihood.task_extras(ids).items()}
-        numbers, extras = self.known.get_indexer(ids).astype(np.int64), {**self.extras, **by_task}
+        numbers, extras = self.known.places(ids), {**self.extras, **by_task}
         return predictor.each_pair(self.inputs, numbers, statistic, progress, extras)
 
 
@@ -188,17 +210,18 @@ class Layout(ABC):
 
     def task_ids(self, table: Table) -> pd.Series:
         """Ids are text as typed: 007 is not 7, and NA can be a site."""
-        column = self.task_column(table)
-        ids = table.text(column)
-        if (empty := ids == "").any() and self.missing_task != "skip":
-            remedy = "Fill it in, or set data.missing_task=skip to skip and count such rows."
-            table.refuse(column, empty, f"is no task id. {remedy}")
+        ids = table.text(self.task_column(table))
+        self._refuse_nameless(table, values.blank(ids))
         return ids
 
-    def named_tasks(self, table: Table) -> pd.Index:
+    def _refuse_nameless(self, table: Table, nameless: NDArray[np.bool_]) -> None:
+        if nameless.any() and self.missing_task != "skip":
+            remedy = "Fill it in, or set data.missing_task=skip to skip and count such rows."
+            table.refuse(self.task_column(table), nameless, f"is no task id. {remedy}")
+
+    def named_tasks(self, table: Table) -> list[str]:
         """The tasks that a table mentions, with labels or without."""
-        ids = table.text(self.task_column(table))
-        return pd.Index(ids[ids != ""].unique(), dtype=str)
+        return [*filter(None, table.factorised_text(self.task_column(table))[1])]
 
     def has_labels(self, table: Table) -> bool:
         """Whether it has the columns that `examples` needs."""
@@ -206,16 +229,17 @@ class Layout(ABC):
 
     def examples(self, table: Table) -> Examples:
         """The table's labelled cells, apart from those that count for nothing."""
-        table, rows, tasks, labels = self._cells(table)
+        table, rows, tasks, cells = self._cells(table)
         column = self.split_column(table)
-        codes: NDArray[np.integer] = np.zeros(len(table), np.int8)
+        codes = np.zeros(len(table), np.int8)
         if column is not None:
-            places, words = pd.factorize(table.text(column))
-            codes = pd.Index(SPLIT_NAMES).get_indexer(words.str.lower().map(SPLITS))[places]
+            places, words = table.factorised_text(column)
+            codes = np.array([_SPLIT_CODES.get(word.lower(), -1) for word in words], np.int8)[
+                places
+            ]
             if (unknown := codes < 0).any():
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
-        cells = replace(table, frame=labels, arrays={})
-        splits = pd.Categorical.from_codes(codes[rows], pd.Index(SPLIT_NAMES))
+        splits = pd.Categorical.from_codes(codes[rows], dtype=SPLIT_TYPE, validate=False)
         idle = np.zeros(len(rows), bool)
         if self.weight and (column := table.find(self.weight)):
             idle |= table.numbers(column)[0][rows] == 0
@@ -252,17 +276,15 @@ class Layout(ABC):
         """What a prediction is, as a report words it."""
         return likelihood.prediction
 
-    def chosen(self, known: pd.Index, tasks: Any) -> tuple[pd.Index, Indices]:
+    def chosen(self, known: Names, tasks: Any) -> tuple[pd.Index, Indices]:
         """The ids of the `tasks`, by default all, and their places among the `known` or -1."""
         if tasks is None:
-            return known, np.arange(len(known))
+            return known.index, np.arange(len(known))
         names = tasks if pd.api.types.is_list_like(tasks) else [tasks]
-        ids = values.respelt(
-            known, pd.Index([self._spelt(values.spell(x)) for x in names])
-        ).unique()
+        ids = pd.Index([known.spelling(self._spelt(values.spell(x))) for x in names]).unique()
         if not len(ids):
             raise LDRError("tasks is empty. Name at least one, or leave it out for all.")
-        return ids, known.get_indexer(ids).astype(np.int64)
+        return ids, known.places(ids)
 
     @abstractmethod
     def predict(
@@ -272,7 +294,20 @@ class Layout(ABC):
 
     def predict_tasks(self, predictor: Predictor, query: Query, ids: pd.Index) -> np.ndarray:
         """[tasks, rows]: the prediction of each of these tasks for every row."""
-        return query.likelihood.named("prediction", query.each_pair(predictor, ids, mean, None)[0])
+        alone = query.each_pair(predictor, ids, mean, None)[0]
+        return query.likelihood.named("prediction", self.together(alone))
+
+    def asked(self, query: Query) -> Asked:
+        """The tasks that answer these rows."""
+        ids, owners = self.chosen(query.known, query.tasks)
+        task, rows = np.indices((len(ids), len(query.inputs))).reshape(2, -1)
+        extras = {name: extra[rows] for name, extra in query.extras.items()}
+        extras |= {name: x[task] for name, x in query.likelihood.task_extras(ids).items()}
+        return Asked(Tasks.unlabelled(query.inputs, task, len(ids), rows, extras), owners, ids)
+
+    def together(self, alone: np.ndarray) -> np.ndarray:
+        """From each task's own prediction, along the first axis, to theirs as a whole."""
+        return alone
 
     @abstractmethod
     def _own_columns(self, table: Table) -> list[str]: ...

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ldr.data.batching import EpisodeStream
 from ldr.data.examples import Examples
-from ldr.data.layouts.base import Cells, Layout, Query, mean, shown, summary
+from ldr.data.layouts.base import Cells, Layout, Query, mean, shown
+from ldr.data.names import Names
 from ldr.data.table import Table
 from ldr.errors import LDRError, listing
 from ldr.likelihoods import AUTO, likelihood_class
@@ -99,7 +100,7 @@ class Classes(Layout):
     def predicted(self, likelihood: Likelihood) -> str:
         return "the most probable class"
 
-    def chosen(self, known: pd.Index, tasks: Any) -> tuple[pd.Index, Indices]:
+    def chosen(self, known: Names, tasks: Any) -> tuple[pd.Index, Indices]:
         ids, numbers = super().chosen(known, tasks)
         if (numbers < 0).any():
             raise LDRError(
@@ -121,8 +122,8 @@ class Classes(Layout):
             others[rows] = np.log(odds.sum(0))
 
         def against_others(predictive: Predictive, rows: Tensor) -> list[Tensor]:
-            shifted = predictive.logits.mean - torch.from_numpy(others)[rows]
-            return summary(
+            shifted = predictive.logits.mean - torch.from_numpy(others)[rows].to(predictor.device)
+            return query.summary(
                 replace(predictive, logits=replace(predictive.logits, mean=shifted)), rows
             )
 
@@ -130,15 +131,15 @@ class Classes(Layout):
         columns = shown(query.likelihood, (probability, *values))
         return {"task": ids[best], **columns, "known_task": True}
 
-    def predict_tasks(self, predictor: Predictor, query: Query, ids: pd.Index) -> np.ndarray:
-        return exactly_one(super().predict_tasks(predictor, query, ids))
+    def together(self, alone: np.ndarray) -> np.ndarray:
+        return exactly_one(alone)
 
     def _own_columns(self, table: Table) -> list[str]:
         return [self.task_column(table)]
 
     def _cells(self, table: Table) -> Cells:
         table = table.where(table.text(self.task_column(table)) != "")
-        labels = pd.DataFrame({"label": 1}, table.frame.index)
+        labels = replace(table, frame=pd.DataFrame({"label": 1}, table.frame.index), arrays={})
         return Cells(table, np.arange(len(table)), self.task_ids(table), labels)
 
 

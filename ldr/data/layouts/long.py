@@ -1,21 +1,26 @@
 """A row for each example, with a column of task ids and a column of labels."""
 
 import logging
+import re
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
+from ldr.data.layouts.base import Asked, Cells, Layout, Query, has_label, shown
 from ldr.data.layouts.classes import Classes
 from ldr.data.table import Table
-from ldr.data.values import places
+from ldr.data.values import blank, factorised
 from ldr.errors import LDRError, counted
+from ldr.likelihoods.extras import Extras
 from ldr.nn.predictor import Predictor
 from ldr.progress import Progress
+from ldr.ragged.tasks import Indices, Tasks
 
 log = logging.getLogger(__name__)
+
+_TOTAL = "(grand )?total:?"
 
 
 class Long(Layout):
@@ -34,16 +39,27 @@ class Long(Layout):
     def predict(
         self, predictor: Predictor, query: Query, progress: Progress | None
     ) -> dict[str, Any]:
+        places, owners, extras = self._owners(query)
+        numbers = owners[places]
+        values = predictor.each_row(query.inputs, numbers, query.summary, progress, extras)
+        ids = query.table.as_given(self.task_column(query.table))
+        return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
+
+    def asked(self, query: Query) -> Asked:
+        places, owners, extras = self._owners(query)
+        return Asked(Tasks.unlabelled(query.inputs, places, len(owners), extras=extras), owners)
+
+    def _owners(self, query: Query) -> tuple[Indices, Indices, Extras]:
+        """Each row's place among the table's tasks, the numbers of those or -1, and all extras."""
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
-        codes, names = pd.factorize(self.task_ids(query.table))
-        found = places(query.known, names)
-        numbers, names = found[codes], names.where(found < 0, query.known[found])
-        by_task = query.likelihood.task_extras(names)
-        extras = {**query.extras, **{name: extra[codes] for name, extra in by_task.items()}}
-        values = predictor.each_row(query.inputs, numbers, summary, progress, extras)
-        ids = query.table.frame[self.task_column(query.table)]
-        return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
+        codes, names = query.table.factorised_text(self.task_column(query.table))
+        if "" in names:
+            self._refuse_nameless(query.table, codes == names.index(""))
+        places, ids = factorised(map(query.known.spelling, names))
+        places, by_task = places[codes], query.likelihood.task_extras(pd.Index(ids, dtype=object))
+        extras = {**query.extras, **{name: extra[places] for name, extra in by_task.items()}}
+        return places, query.known.places(ids), extras
 
     def _own_columns(self, table: Table) -> list[str]:
         remedy = "Name the column to predict with data.label."
@@ -51,19 +67,21 @@ class Long(Layout):
 
     def _cells(self, table: Table) -> Cells:
         task, label = self._own_columns(table)
-        ids = table.text(task)
-        totals = ids.str.fullmatch("(grand )?total:?", case=False)
-        labelled = has_label(table, [label])[0]
-        if totals.sum() == 1 and totals.iloc[-1]:
+        ids, labelled = table.text(task), has_label(table, [label])[0]
+        if _ends_in_a_total(ids):
             log.warning(f"{table.source}: the last row looks like a total, and is skipped.")
-            labelled = labelled & ~totals.to_numpy(bool)
-        if (
-            self.missing_task == "skip"
-            and (nameless := labelled & (ids == "").to_numpy(bool)).any()
-        ):
+            labelled[-1] = False
+        if self.missing_task == "skip" and (nameless := labelled & blank(ids)).any():
             log.warning(
                 f"{table.source}: skipped {counted(int(nameless.sum()), 'row')} with no task id."
             )
             labelled = labelled & ~nameless
-        table = table.where(labelled)
-        return Cells(table, np.arange(len(table)), self.task_ids(table), table.frame[[label]])
+        table, ids = table.where(labelled), ids if labelled.all() else ids[labelled]
+        self._refuse_nameless(table, blank(ids))
+        return Cells(table, np.arange(len(table)), ids, table.only(label))
+
+
+def _ends_in_a_total(ids: pd.Series) -> bool:
+    if not (len(ids) and re.fullmatch(_TOTAL, ids.array[-1], re.IGNORECASE)):
+        return False
+    return ids.str.fullmatch(_TOTAL, case=False).sum() == 1

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown, summary
+from ldr.data.layouts.base import Cells, Layout, Query, has_label, shown
 from ldr.data.table import Table
 from ldr.data.values import name_key
 from ldr.errors import LDRError, listing
@@ -43,11 +43,11 @@ class Wide(Layout):
     def with_tasks(self, ids: Any) -> Self:
         return replace(self, labels=list(dict.fromkeys(ids)) or self.labels)
 
-    def named_tasks(self, table: Table) -> pd.Index:
-        return pd.Index([*self._columns(table.unpacked(self.labels))], dtype=str)
+    def named_tasks(self, table: Table) -> list[str]:
+        return [*self._columns(table.unpacked(self.labels))]
 
     def has_labels(self, table: Table) -> bool:
-        return bool(len(self.named_tasks(table)))
+        return bool(self.named_tasks(table))
 
     def check(self, settings: DataSettings, holdout: pd.Index) -> None:
         if self.event:
@@ -71,7 +71,7 @@ class Wide(Layout):
         self, predictor: Predictor, query: Query, progress: Progress | None
     ) -> dict[str, Any]:
         ids, numbers = self.chosen(query.known, query.tasks)
-        values = query.each_pair(predictor, ids, summary, progress)
+        values = query.each_pair(predictor, ids, query.summary, progress)
         columns: dict[str, Any] = {}
         for place, task in enumerate(ids):
             own = shown(query.likelihood, values[:, place])
@@ -99,7 +99,8 @@ class Wide(Layout):
         labels, orders = pd.concat(cells), [table.order(name) for name in columns.values()]
         if orders[0] and all(order == orders[0] for order in orders):
             labels = labels.astype(pd.CategoricalDtype(orders[0], ordered=True))
-        return Cells(table, rows, tasks, labels.to_frame("data.labels"))
+        stacked = replace(table, frame=labels.to_frame("data.labels"), arrays={})
+        return Cells(table, rows, tasks, stacked)
 
     def _columns(self, table: Table) -> dict[str, str]:
         """By task, those that the table has."""

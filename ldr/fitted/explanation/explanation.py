@@ -166,12 +166,13 @@ class Explanation:
             rows = counted(len(self.table), "row")
             raise LDRError(f"{self.table.source} has {rows}, so that row is not among them.")
         one = self.table.where(np.arange(len(self.table)) == row % len(self.table))
-        layout, known = self.model.schema.layout, self.model.tasks.index
+        layout, known = self.model.schema.layout, self.model.ledger.ids
         if not (given := task is not None):
             task = known[0] if layout.shares_rows else layout.task_ids(one).iloc[0]
         ids, numbers = layout.chosen(known, values.spell(task))
         if given and numbers[0] < 0:
-            raise LDRError(f"The model has no task {ids[0]!r}. Its tasks are {listing(known)}.")
+            tasks = listing(known.index)
+            raise LDRError(f"The model has no task {ids[0]!r}. Its tasks are {tasks}.")
         return one, str(ids[0]), int(numbers[0])
 
     @cached_property

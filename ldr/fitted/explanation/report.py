@@ -93,7 +93,7 @@ def render(found: Explanation, row: int | None, task: Any) -> str:
     layout, likelihood = model.schema.layout, model.schema.likelihood
     one, name, _ = found.one_row(row, task)
     parts = found.contributions(row, task)
-    query = model.schema.query(one, model.tasks.index)
+    query = model.schema.query(one, model.ledger.ids)
     prediction = layout.predict_tasks(model.predictor, query, pd.Index([name]))[0, 0]
     curves = _CURVES if len(classes) == 1 else _CURVES_OF_A_CLASS
     return pages.render(

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ldr.errors import LDRError
+from ldr.inference.arithmetic import without_tf32
 from ldr.likelihoods.base import Weights
 from ldr.nn.blocks import Block, inverse_gamma_scale
 from ldr.nn.encoders.base import Encoder
@@ -240,7 +241,8 @@ class ModuleEncoder(Encoder):
 
     def _run(self, own: dict[str, Tensor], rows: Tensor, training: bool) -> Tensor:
         """A module may squeeze a single row's axis away, and BatchNorm refuses to train on one."""
-        return self._call(own, rows, training and len(rows) > 1).reshape(len(rows), -1)
+        with nullcontext() if training or rows.is_cpu else without_tf32():
+            return self._call(own, rows, training and len(rows) > 1).reshape(len(rows), -1)
 
     def _call(self, own: dict[str, Tensor], rows: Tensor, training: bool) -> Any:
         """On a copy of the rows, which a module may change in place."""

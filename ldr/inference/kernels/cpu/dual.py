@@ -6,10 +6,10 @@ and its gradient's rows are those of P once they are multiplied by Q.
 
 import numpy as np
 
-from ldr.inference.kernels.cpu.algebra import cholesky, dot, multiply, substitute
+from ldr.inference.kernels.cpu.algebra import cholesky, dot, factorise, multiply, substitute
 from ldr.inference.kernels.cpu.jit import kernel
 from ldr.inference.kernels.cpu.lanes import vectors
-from ldr.inference.kernels.cpu.newton import MEAN, Blocks
+from ldr.inference.kernels.cpu.newton import CURVATURE, MEAN, Blocks
 
 
 @kernel
@@ -45,3 +45,11 @@ def expand(small: Blocks, bases: np.ndarray, full: Blocks) -> None:
         )
         for k in range(len(mean)):
             mean[k] = dot(basis[k], coordinates)
+
+
+@kernel
+def factorise_in_full(full: Blocks) -> None:
+    """Writes the factor in the original weights, from the curvatures that were found."""
+    for block in range(len(full.design)):
+        curvature, scratch = vectors(full.by_row)[block, CURVATURE], vectors(full.gradient)[block]
+        factorise(vectors(full.factor)[block], vectors(full.design)[block], curvature, 1, scratch)

@@ -116,7 +116,7 @@ def solve_blocks(
         **_by_weight(count, rows, size, dtype),
     )
     method = _method(posterior, likelihood, extras=targets.shape[-2] - 2)
-    if to_save or chunk.spread > 1 or not is_dual(rows, size):
+    if chunk.spread > 1 or not is_dual(rows, size):
         method(blocks, steps)
         return blocks
     square, basis = empty(count, rows, rows, dtype=dtype), empty(count, size, rows, dtype=dtype)
@@ -124,6 +124,8 @@ def solve_blocks(
     small = blocks._replace(design=square, **_by_weight(count, rows, rows, dtype))
     method(small, steps)
     dual.expand(small, basis, blocks)
+    if to_save:
+        dual.factorise_in_full(blocks)
     return blocks
 
 

@@ -8,11 +8,25 @@ from pathlib import Path
 
 import torch
 
-from ldr.errors import LDRError, check_choice
+from ldr.errors import LDRError, check_choice, counted
 
 log = logging.getLogger(__name__)
 
+Device = str | torch.device
+
 _DEVICE_FILES = Path("/dev")
+
+
+def named(device: Device) -> torch.device:
+    """The device that a model is to run on. One that cannot be used is refused."""
+    if not (found := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
+        raise LDRError(f"device must be cpu, cuda or cuda:N; got {str(device)!r}.")
+    if resolve("device", found[0].partition(":")[0]) == "cpu":
+        return torch.device("cpu")
+    number, count = int(found[1] or torch.cuda.current_device()), torch.cuda.device_count()
+    if number >= count:
+        raise LDRError(f"device={device}, but torch sees {counted(count, 'GPU')}, from cuda:0.")
+    return torch.device("cuda", number)
 
 
 def resolve(setting: str, choice: str) -> str:
