@@ -48,7 +48,7 @@ class Answers(ABC):
     @property
     def heads(self) -> int:
         """The tasks that answer for one row."""
-        return 1
+        return len(self.tasks)
 
     @property
     def outputs(self) -> list[Output]:
@@ -86,6 +86,10 @@ class Answers(ABC):
 
 
 class _OfOwnTask(Answers):
+    @property
+    def heads(self) -> int:
+        return 1
+
     def connect(self, columns: Columns, predictor: TraceablePredictor) -> None:
         self._task = columns.task(self.tasks)
         self._by_task = self.schema.likelihood.task_extras(self.tasks.insert(0, ""))
@@ -100,10 +104,6 @@ class _OfOwnTask(Answers):
 
 class _OfEveryTask(Answers):
     @property
-    def heads(self) -> int:
-        return len(self.tasks)
-
-    @property
     def outputs(self) -> list[Output]:
         each = super().outputs
         return [x._replace(name=f"{x.name}_{task}") for task in self.tasks for x in each]
@@ -114,10 +114,6 @@ class _OfEveryTask(Answers):
 
 
 class _OfClasses(Answers):
-    @property
-    def heads(self) -> int:
-        return len(self.tasks)
-
     @property
     def outputs(self) -> list[Output]:
         return [Output("task", self.tasks.to_numpy(object)), *super().outputs]

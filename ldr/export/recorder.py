@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
             raise Unrecordable("changes a part or a view of a tensor in place")
         if value.name is None:
             raise Unrecordable("uses the indices of a pooling")
-        return self.graph.cast(value.name, kind) if dtype not in (None, x.dtype) else value.name
+        return value.name if kind is None or dtype == x.dtype else self.graph.cast(value.name, kind)
 
     def bound(self, like: Tensor, name: str | None) -> Tensor:
         """A new tensor that stands for this value of the graph."""

@@ -30,7 +30,8 @@ def spellings(names: Iterable[str]) -> list[str]:
             found[f"{name}.0"] = None
         elif re.fullmatch(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?", name):
             moment = f"{name} 00:00:00"[: len("YYYY-MM-DD hh:mm:ss")]
-            found |= dict.fromkeys([moment, moment.replace(" ", "T")])
+            forms = moment, moment.replace(" ", "T")
+            found |= dict.fromkeys(x + zone for x in forms for zone in ("", "Z", "+00:00"))
     return [*found | dict.fromkeys(_in_usual_cases(values.TRUTHS))]
 
 

@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 import onnxruntime
 
-from ldr.export import write_onnx
 from tests.outcomes import SETTINGS, simulate
 from tests.support import fit
 
@@ -49,7 +48,7 @@ def feed_of(description, rows):
 class Exported:
     def __init__(self, model, **options):
         self.model = model
-        write_onnx(model, "model.onnx", **options)
+        model.export("model.onnx", **options)
         quiet = onnxruntime.SessionOptions()
         quiet.intra_op_num_threads, quiet.log_severity_level = 1, 4
         self.session = onnxruntime.InferenceSession("model.onnx", quiet)

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pandas as pd
 import pytest
-import torch
 
 from ldr.export import write_onnx
 from ldr.likelihoods import LIKELIHOODS
@@ -58,14 +56,8 @@ def test_heads_without_uncertainty(name):
 @pytest.mark.parametrize("name", ["student", "negative_binomial", "ordinal"])
 def test_the_level(name):
     model, rows = example(name)
-    query = model.schema.read(rows)
-    task = torch.tensor(model.tasks.index.get_indexer(rows["task"]))
-    extras = model.schema.layout.extras_to_predict(query)
-    ends = model.predictor(model.schema.inputs(query), task, extras).interval(0.5)
     found = Exported(model, level=0.5)(rows)
-    for column, end in zip(("lower", "upper"), ends, strict=True):
-        expected = {column: model.schema.likelihood.named(column, end.numpy())}
-        assert_same({column: found[column]}, pd.DataFrame(expected))
+    assert_same(found, model.predict(rows, level=0.5))
     assert (found["upper"] != model.predict(rows)["upper"]).any()
 
 

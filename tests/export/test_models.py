@@ -17,7 +17,7 @@ from ldr.errors import LDRError
 from ldr.export import refusals, write_onnx
 from ldr.nn.store import HeadStore
 from tests.export.support import Exported, assert_same, trained
-from tests.support import ROOT, fitted, grouped, table
+from tests.support import ROOT, fitted, grouped, table, trainer
 
 RELEASED = ROOT / "tests/released/d284daf"
 
@@ -186,6 +186,20 @@ def test_a_backbone_that_cannot_be_recorded_is_refused(frozen, monkeypatch, func
     with pytest.raises(LDRError, match=f"Applying cannot be exported.*{reason}"):
         write_onnx(frozen, "model.onnx")
     assert [*Path().iterdir()] == []
+
+
+class Pair(nn.Module):
+    def forward(self, left, right):
+        return left * right
+
+
+def test_a_backbone_of_several_tensors_is_refused():
+    x = torch.randn(40, 2, 3)
+    samples = [({"left": a, "right": b}, int(a[0] > 0), i % 4) for i, (a, b) in enumerate(x)]
+    module = ldr.LDRModule(backbone=Pair(), solver="torch", draws=2, chains=1)
+    trainer(3).fit(module, torch.utils.data.DataLoader(samples, batch_size=40))
+    with pytest.raises(LDRError, match=r"Pair takes .*single tensor of a fixed shape"):
+        write_onnx(module.fitted, "model.onnx")
 
 
 def test_text_columns_are_refused_by_name():
