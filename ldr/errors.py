@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from itertools import islice
+from numbers import Real
 
 
 class LDRError(ValueError):
@@ -34,6 +35,12 @@ def check_at_least(setting: str, value: float | None, least: float) -> None:
     """`None` passes: it asks for the default."""
     if value is not None and not least <= value < float("inf"):
         raise LDRError(f"{setting} must be at least {least:g}; got {value!r}.")
+
+
+def check_level(level: float) -> None:
+    """Refuse what cannot be the probability of an interval."""
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise LDRError(f"level must lie between 0 and 1, as 0.95 does; got {level!r}.")
 
 
 def check_seed(seed: int) -> None:

@@ -1,9 +1,9 @@
 """Measure the figures of docs/performance.md, and print them as a Markdown table.
 
 Run it on an idle machine. `startup`, `compiling`, `commands`, `large_report`, `wide_report`,
-`million`, `crossed` and `beyond_memory` run the `ldr` command, and so need Hydra. `race`, `peers`,
-`versus` and `commands` need tables, and the first two their peers. The others need neither Hydra
-nor any data.
+`million`, `crossed`, `streaming` and `beyond_memory` run the `ldr` command, and so need Hydra.
+`race`, `peers`, `versus`, `latency` and `commands` need tables, and the first two their peers. The
+others need neither Hydra nor any data.
 """
 
 import argparse
@@ -31,6 +31,9 @@ HOMES = {
     "peers": "tables",
     "versus": "tables",
     "commands": "tables",
+    "latency": "latency",
+    "exported": "exported",
+    "streaming": "streaming",
     "reading": "reading",
     "growth": "scale",
     "skew": "scale",
@@ -47,6 +50,7 @@ NEEDS = {
     "peers": ["tables"],
     "versus": ["tables", "checkout"],
     "commands": ["tables"],
+    "latency": ["teacher", "checkout"],
 }
 USUAL = {
     "cpu": [
@@ -62,11 +66,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(HOMES))
     parser.add_argument("--device", choices=USUAL, default="cpu")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--teacher", type=Path, help="teacher.csv, for `race`")
+    parser.add_argument("--teacher", type=Path, help="teacher.csv, for `race` and `latency`")
     parser.add_argument(
         "--tables", type=Path, help="a folder, for `peers`, `versus` and `commands`"
     )
-    parser.add_argument("--checkout", type=Path, help="another checkout of ldr, for `versus`")
+    parser.add_argument(
+        "--checkout", type=Path, help="another checkout of ldr, for `versus` and `latency`"
+    )
     arguments = parser.parse_args()
     device, names = arguments.device, arguments.names or USUAL[arguments.device]
     if unknown := set(names) - set(HOMES):
@@ -74,8 +80,8 @@ def main() -> None:
     for name in names:
         if missing := [need for need in NEEDS.get(name, ()) if not getattr(arguments, need)]:
             parser.error(f"{name} needs --{missing[0]}")
-    if {"peers", "versus"} & set(names) and device != "cpu":
-        parser.error("peers and versus run on the CPU")
+    if {"peers", "versus", "latency"} & set(names) and device != "cpu":
+        parser.error("peers, versus and latency run on the CPU")
     if {"capture", "throughput"} & set(names) and device != "cuda":
         parser.error("capture and throughput need --device cuda")
     if device == "cuda" and not torch.cuda.is_available():

@@ -105,6 +105,12 @@ def _fitted(numeric, **settings):
     return fit(table(numeric=numeric), steps=30, **settings).fitted
 
 
+@cache
+def gaussian():
+    """As `fitted`, with heads whose posteriors are exact."""
+    return fit(table(numeric=True), 30, {"likelihood": "gaussian"}, covariance="full").fitted
+
+
 def prepared(source, **settings):
     return prepare(read_table(source), DataSettings(source, **settings))
 

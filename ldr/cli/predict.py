@@ -1,6 +1,8 @@
 """`ldr predict`, which reads, predicts and writes a chunk of rows at a time."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,8 +11,9 @@ import pandas as pd
 from ldr.cli import inputs, prediction_file, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
-from ldr.cli.tally import Tally
 from ldr.data.chunks import Chunks
+from ldr.data.encoding.unusual import Tally
+from ldr.errors import check_level
 from ldr.fitted.model import FittedModel
 from ldr.progress import Progress
 
@@ -28,20 +31,39 @@ class _Totals:
 
 def run(config: Predict) -> None:
     """Write a run's predictions for a table."""
+    check_level(config.level)
     out = output_path(config.out, "predict")
     if out.is_dir() or not out.suffix:
         out /= "predictions.csv"
     if out.exists():
         ours = config.overwrite or prediction_file.holds_predictions(out)
         check_replaceable(out, ours, config.data.path)
-    model, tally, totals = inputs.model(config), Tally(), _Totals()
-    with tally.listening(), terminal.progress_bars() as bar:
+    model, tally, totals = inputs.model(config).to(config.device), Tally(), _Totals()
+    with _warning_once(), terminal.progress_bars() as bar:
         chunks, reading = inputs.chunks(model, config.data)
         model = replace(model, schema=reading)
         predictions = _predictions(model, chunks, config, bar("Predicting"), tally, totals)
         prediction_file.write(out, predictions)
-    tally.warn(reading, chunks.sample, totals.rows)
+    tally.warn(chunks.sample.source)
     _summarise(model, totals, out)
+
+
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """Chunk after chunk would say the same of a column."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in said
+        said.add(record.getMessage())
+        return not known
+
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("ldr.data.")]
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, names):
+            logger.addFilter(is_new)
+            stack.callback(logger.removeFilter, is_new)
+        yield
 
 
 def _predictions(
@@ -64,8 +86,7 @@ def _predictions(
 
     for chunk in chunks.tables(schema, max(_CHUNK_NUMBERS // row_numbers, 1)):
         with chunks.counting(chunk):
-            predictions = model.predict_table(chunk, config.tasks, advance)
-        tally.add(schema, chunk)
+            predictions = model.predict_table(chunk, config.tasks, advance, config.level, tally)
         totals.rows += len(chunk)
         totals.of_new_tasks += int((~predictions.filter(regex="^known_task")).any(axis=1).sum())
         for name in (group.name for group in schema.groups):

@@ -15,7 +15,7 @@ from ldr.data.table import Table
 log = logging.getLogger(__name__)
 
 SPLIT_NAMES = ("all", "train", "val", "test")
-SPLIT_TYPE = pd.CategoricalDtype(SPLIT_NAMES)
+SPLIT_TYPE = pd.CategoricalDtype([*SPLIT_NAMES])
 
 
 def distinct(ids: pd.Index) -> pd.Index:

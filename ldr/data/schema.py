@@ -19,6 +19,7 @@ from ldr.data.encoding.numeric import Numeric, NumericColumns
 from ldr.data.encoding.packed import PackedInput
 from ldr.data.encoding.pretrained import Pretrained
 from ldr.data.encoding.text import Text
+from ldr.data.encoding.unusual import Tally
 from ldr.data.examples import Examples
 from ldr.data.folds import HeldRows
 from ldr.data.groups import Grouping
@@ -26,13 +27,13 @@ from ldr.data.io.arrow import is_frame
 from ldr.data.io.loaders import is_samples, read_samples
 from ldr.data.io.reader import Source, read_table
 from ldr.data.layouts import Layout, layout_of
-from ldr.data.layouts.base import Query
+from ldr.data.layouts.base import LEVEL, Query
 from ldr.data.matrix import Matrix
 from ldr.data.names import Names
 from ldr.data.short import ShortTable
 from ldr.data.storage import allocate
 from ldr.data.table import Table, column_key
-from ldr.errors import LDRError, counted, listing
+from ldr.errors import LDRError, listing
 from ldr.likelihoods import likelihood_from_json
 from ldr.likelihoods.base import Likelihood
 from ldr.likelihoods.extras import Extras, group_key
@@ -52,10 +53,9 @@ _KINDS = {
     "packed": PackedInput,
     "text": Text,
 }
-_MOST_WARNINGS = 5
 _LATER = (
-    "some times lie far outside those of training, so the model extends a trend to them. To leave "
-    "the trend out, list the column in data.ignore as well as in data.time."
+    "have times that lie far outside those of training, so the model extends a trend to them. To "
+    "leave the trend out, list the column in data.ignore as well as in data.time."
 )
 
 
@@ -149,20 +149,22 @@ class Schema:
             )
         return self if layout == self.layout else replace(self, layout=layout)
 
-    def inputs(self, table: Table, warn: bool = True) -> Tensor:
-        """[rows, inputs]. It may `warn` of values that are unlike those of training."""
+    def inputs(self, table: Table, warn: bool = True, tally: Tally | None = None) -> Tensor:
+        """[rows, inputs]. It may `warn` of unusual values, or else leave them to a `tally`."""
         if isinstance(packed := self.array, PackedInput):  # whose width may vary
             return torch.from_numpy(packed.rows(table, self.locate(packed, table)))
-        inputs, warnings = allocate(len(table), len(self.owners)), []
+        inputs, unusual = allocate(len(table), len(self.owners)), tally or Tally()
+        unusual.rows += len(table)
         # A few rows' numbers go together, unless there is something to say about a column.
         few = table.plain_numbers(self._numerics.names)
         done = few is not None and not self._numerics.encode(few, inputs).any()
         for start, feature in self._others if done else self._placed:
             column = self.locate(feature, table)
-            if warning := feature.encode(table, column, inputs[:, start : start + feature.width]):
-                warnings.append((column, _LATER if self._is_time(feature) else warning))
-        if warn:
-            _warn(table, warnings)
+            if found := feature.encode(table, column, inputs[:, start : start + feature.width]):
+                found = found._replace(problem=_LATER) if self._is_time(feature) else found
+                unusual.add(start, column, found)
+        if warn and not tally:
+            unusual.warn(table.source)
         return torch.from_numpy(inputs)
 
     def tasks(self, examples: Examples, numbers: Indices, count: int, warn: bool = True) -> Tasks:
@@ -193,10 +195,18 @@ class Schema:
         likelihood = self.likelihood.including(labels_of(examples, self.layout), anew)
         return self if likelihood is self.likelihood else replace(self, likelihood=likelihood)
 
-    def query(self, table: Table, known: Names, tasks: Any = None) -> Query:
+    def query(
+        self,
+        table: Table,
+        known: Names,
+        tasks: Any = None,
+        level: float = LEVEL,
+        tally: Tally | None = None,
+    ) -> Query:
         """A table's rows, made ready for a model of the `known` tasks to predict."""
         extras = {**self.layout.extras_to_predict(table), **self.levels(table)}
-        return Query(table, self.inputs(table), self.likelihood, extras, known, tasks)
+        inputs = self.inputs(table, tally=tally)
+        return Query(table, inputs, self.likelihood, extras, known, tasks, level)
 
     def warn_of_lost_weights(self, reading: Layout, table: Table) -> None:
         """Where rows are learned from without the weights that the earlier ones had."""
@@ -292,16 +302,6 @@ class Schema:
 
 def _is_number(feature: Feature) -> TypeGuard[Numeric]:
     return isinstance(feature, Numeric) and not feature.date_format
-
-
-def _warn(table: Table, warnings: list[tuple[str, str]]) -> None:
-    for column, warning in warnings[:_MOST_WARNINGS]:
-        log.warning(f"{table.location(column)}: {warning}")
-    if others := [column for column, _ in warnings[_MOST_WARNINGS:]]:
-        log.warning(
-            f"{table.source}: values unlike those of training are also in "
-            f"{counted(len(others), 'more column')}: {listing(others)}."
-        )
 
 
 def labels_of(examples: Examples, layout: Layout) -> Labels:

@@ -76,7 +76,7 @@ class ShortTable(Table):
         return Table, (self.frame, self.source, self.decimal)
 
     @cached_property
-    def frame(self) -> pd.DataFrame:  # type: ignore[override]
+    def frame(self) -> pd.DataFrame:
         """As `Table` has it."""
         return self._make_frame()
 
@@ -91,7 +91,7 @@ class ShortTable(Table):
         return name if name in self._cells_by_name else self._find_loosely(name, others)
 
     @property
-    def _spellings(self) -> dict[str, list[str]]:  # type: ignore[override]
+    def _spellings(self) -> dict[str, list[str]]:
         return _spellings_of(*self._cells_by_name)
 
     def only(self, column: str) -> Table:
@@ -99,13 +99,14 @@ class ShortTable(Table):
         return self._holding(cells, self.source, self.decimal, lambda: general(column).frame, None)
 
     @cached_property
-    def index(self) -> pd.Index:  # type: ignore[override]
+    def index(self) -> pd.Index:
         """That which the caller's answers will have."""
         return pd.RangeIndex(len(self)) if self._given is None else self._given.index
 
     def as_given(self, column: str) -> Any:
         if self._given is not None:
-            return self._given[column].copy()
+            given = self._given[column]  # whose objects pandas would otherwise take for text
+            return given.copy() if given.dtype == object else given.array.copy()
         cells = self._cells_by_name[column]
         usual = set(map(type, cells)) in ({str}, {int})
         return cells if usual else super().as_given(column).set_axis(self.index)

@@ -102,7 +102,7 @@ def id_key(name: str) -> str:
         read = next(read for form, read in _PRINTED.items() if re.fullmatch(form, name))
         with suppress(ValueError, OverflowError):
             return spell(read(name))
-    return name
+    return unicodedata.normalize("NFC", name)  # an accent may be a character of its own
 
 
 def level_key(level: str) -> str:
@@ -116,7 +116,7 @@ def factorised(texts: Iterable[str]) -> tuple[NDArray[np.intp], list[str]]:
     """Each one's place among the distinct ones, and those in the order of their first use."""
     if isinstance(texts, pd.Series | pd.Index):
         if len(texts) > FEW:
-            codes, distinct = pd.factorize(texts.array, use_na_sentinel=False)
+            codes, distinct = texts.array.factorize(use_na_sentinel=False)
             return codes, np.asarray(distinct, object).tolist()
         texts = texts.tolist()
     places: dict[str, int] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 import ldr
 from ldr import devices
+from ldr.data.encoding.unusual import Tally
 from ldr.data.io.reader import Source
 from ldr.data.layouts.base import LEVEL
 from ldr.data.table import Table
@@ -206,20 +207,34 @@ class FittedModel(ModelState):
                 )
             write_model(self, folder)
 
+    def export(self, path: str | Path, level: float = LEVEL) -> dict[str, Any]:
+        """Write one ONNX file that gives `predict`'s columns from raw values, without torch.
+
+        It needs the extra `onnx`, and returns a description of the file's inputs and outputs.
+        A model that cannot be exported is refused with the reason.
+
+        Args:
+            level: The probability of the interval.
+        """
+        from ldr.export import write_onnx
+
+        return write_onnx(self.to("cpu"), path, level)
+
     def predict_table(
         self,
         table: Table,
         tasks: Sequence[str] | None = None,
         progress: Progress | None = None,
         level: float = LEVEL,
+        tally: Tally | None = None,
     ) -> pd.DataFrame:
         """`predict` for a table that has been read, with that table's `index`."""
-        query = self.schema.query(table, self.ledger.ids, tasks)._replace(level=level)
+        query = self.schema.query(table, self.ledger.ids, tasks, level, tally)
         columns = self.schema.layout.predict(self.predictor, query, progress)
         for number, group in enumerate(self.schema.groups):
             columns[f"known_level_{group.name}"] = query.extras[group_key(number)].numpy() >= 0
         files = {"file": table.frame["file"]} if table.images else {}
-        return pd.DataFrame(files | columns, index=table.index, copy=False)
+        return _frame(files | columns, table.index)
 
 
 def load(
@@ -237,6 +252,18 @@ def load(
     """
     chosen = devices.named(device)
     return replace(read_model(FittedModel, expand(directory), backbone, solver), device=chosen)
+
+
+def _frame(columns: dict[str, Any], index: pd.Index) -> pd.DataFrame:
+    """pandas takes as long to make an index of the names as to do all the rest."""
+    frame = pd.DataFrame(dict(enumerate(columns.values())), index, copy=False)
+    frame.columns = _header(*columns).view()
+    return frame
+
+
+@lru_cache(maxsize=8)
+def _header(*names: str) -> pd.Index:
+    return pd.Index(names)
 
 
 def _indexed_like(answers: pd.DataFrame, frame: Source) -> pd.DataFrame:

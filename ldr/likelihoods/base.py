@@ -130,6 +130,11 @@ class Likelihood(ABC):
         """The encoding that also covers the tasks `anew`, whose rows are among these labels."""
         return self
 
+    @property
+    def has_task_units(self) -> bool:
+        """Whether it has any `task_extras`."""
+        return False
+
     def task_extras(self, tasks: pd.Index) -> Extras:
         """What it keeps for each of these tasks, as extras of their rows."""
         return NO_EXTRAS

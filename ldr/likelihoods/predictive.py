@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ldr.errors import LDRError
+from ldr.errors import LDRError, check_level
 from ldr.likelihoods.base import Likelihood, Weights
 from ldr.likelihoods.extras import Extras, from_tensors
 from ldr.likelihoods.mixture import NormalMixture
@@ -45,8 +45,7 @@ class Predictive:
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval that has this probability."""
-        if not 0 < level < 1:
-            raise LDRError(f"level must lie between 0 and 1; got {level!r}.")
+        check_level(level)
         levels = (1 - level) / 2, (1 + level) / 2
         ends = self.likelihood.quantiles(self.logits, self.weights, levels, self.extras)
         lower, upper = ends.to(self.dtype)

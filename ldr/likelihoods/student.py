@@ -116,6 +116,10 @@ class Student(Gaussian):
             own[ids[i]] = Units(float(centres[i]), float(scale), units.step(by_task[i]))
         return replace(self, own=own)
 
+    @property
+    def has_task_units(self) -> bool:
+        return bool(self.own)
+
     def task_extras(self, tasks: pd.Index) -> Extras:
         if not self.own:
             return NO_EXTRAS

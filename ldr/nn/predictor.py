@@ -156,18 +156,18 @@ class Predictor(nn.Module):
         """In a batch that torch works on."""
         return _BATCH_CELLS * (1 if self.device.type == "cpu" else _GPU_FACTOR)
 
-    @torch.inference_mode()
     def _few_rows(
         self, inputs: Tensor, task: Indices, statistic: Statistic, extras: Extras
     ) -> np.ndarray:
         """In NumPy, where each row has its own copy of its head."""
-        network, packed, rows = self.network, self.heads.packed(task), torch.arange(len(inputs))
+        network, packed, rows = self.network, self.heads.packed(task), torch.arange(len(task))
         if network.likelihood.task_noise:
             given = torch.from_numpy(packed)
             heads, noise = Heads(given, given[..., :0]).without_noise()
             packed = heads.packed.numpy()
             extras = {**extras, **{name: x.squeeze(-1).T for name, x in noise.items()}}
-        moments = few_rows.logits(self._arranged, inputs.numpy().astype(np.float64), packed)
+        encoded = inputs.numpy().astype(np.float64)
+        moments = few_rows.logits(self._arrays, network.direct_places, encoded, packed)
         mean, variance = map(torch.from_numpy, moments)
         if effects := network.effects:
             batch = Batch.unlabelled(inputs.double(), rows.unsqueeze(1), torch.from_numpy(task))
@@ -177,7 +177,7 @@ class Predictor(nn.Module):
         predictive = network.inference.predictive(
             self.weights, mean, variance, extras, few_rows.SmallMixture
         )
-        return torch.stack(statistic(predictive, rows)).numpy()
+        return np.array([x.numpy() for x in statistic(predictive, rows)], np.float64)
 
     def _heads(self, tasks: Indices) -> Heads:
         return self.heads.select(tasks, self.device)
@@ -185,6 +185,10 @@ class Predictor(nn.Module):
     def _predict(self, network: Network, batch: Batch, heads: Heads) -> Predictive:
         batch = batch.to(self.device, torch.float64)
         return network.predict(self.weights, batch, heads, network.fusible and self._arranged)
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: weight.numpy() for name, weight in self.weights.items()}
 
     @cached_property
     def _arranged(self) -> Any:

@@ -109,7 +109,8 @@ class HeadStore:
         return chunk.heads
 
 
-class _InMemory(NamedTuple):
+@dataclass(frozen=True)
+class _InMemory:
     heads: PatchedArray
 
     def __call__(self) -> Tensor:

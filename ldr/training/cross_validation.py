@@ -257,7 +257,7 @@ def _check_new_tasks(dataset: TaskDataset) -> None:
         raise LDRError(
             f"A class with no rows cannot be chosen, so by=tasks cannot score classes. {remedy}"
         )
-    if layout.shares_rows and likelihood.task_extras(pd.Index(dataset.task_ids)):
+    if layout.shares_rows and likelihood.has_task_units:
         raise LDRError(
             f"A label column with no rows has no units, so by=tasks cannot score it. {remedy}"
         )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import adaptive_avg_pool2d
 
 from ldr.data.encoding.numeric import compress, far_outside, out_of_range
+from ldr.data.encoding.unusual import Unusual
 from ldr.data.io.loaders import LoadedRows
 from ldr.data.table import Table
 from ldr.errors import LDRError
@@ -60,8 +61,8 @@ class ArrayInput:
         extent = _extent((low - centre) / scale, (high - centre) / scale)
         return replace(raw, centre=centre.tolist(), scale=scale.tolist(), extent=extent)
 
-    def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> str | None:
-        """Fill `out`. It returns a warning, if the values call for one."""
+    def encode(self, table: Table, name: str, out: NDArray[np.float32]) -> Unusual | None:
+        """Fill `out`. It returns any values that are unlike those of training."""
         array, numbers = table.arrays[name], table.frame.index.to_numpy() - 1
         if not self._accepts(array.shape[1:]):
             raise LDRError(

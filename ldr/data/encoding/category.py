@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ldr.data.encoding.unusual import Unusual
 from ldr.data.names import Names
 from ldr.data.table import Table
 from ldr.data.values import level_key
@@ -34,8 +35,8 @@ class Category:
     def _known(self) -> Names:
         return Names.of(self.levels, level_key)
 
-    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
-        """Fill `out`. It returns a warning, if the values call for one."""
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> Unusual | None:
+        """Fill `out`. It returns any values that are unlike those of training."""
         cells, names = table.factorised(column) if self.coded else table.factorised_words(column)
         codes = self._known.places(names)[cells]
         gain = 2 if self._binary else np.sqrt(2)
@@ -45,10 +46,8 @@ class Category:
         out[rows, codes[rows]] += gain
         if self.coded or not (unknown := np.count_nonzero(codes < 0)):
             return None
-        return (
-            f"{unknown:,} of {len(table):,} rows have a level that the model does not know. "
-            "They get the average level."
-        )
+        problem = "have a level that the model does not know. They get the average level."
+        return Unusual(int(unknown), problem)
 
 
 @dataclass(frozen=True)

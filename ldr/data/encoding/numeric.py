@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ldr.data.encoding import times
+from ldr.data.encoding.unusual import Unusual
 from ldr.data.table import Table
 
 Array = NDArray[np.float64]
@@ -17,6 +18,10 @@ _LINEAR_RANGE = 5.0
 _KNOTS = 21
 _STRAY_MARGIN = 5.0  # lengths of the range of the others
 _USUAL_EXTENT, _SKEWED_EXTENT = 4.0, 16.0  # standard deviations
+_FAR = (
+    "lie far outside the range of the training rows, so their predictions and intervals may be "
+    "wrong. Check the units."
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,8 @@ class Numeric:
         missing = 1 - len(present) / len(values)
         return cls(name, float(centre), float(scale), knots, missing, date_format, _extent(ordered))
 
-    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> str | None:
-        """Fill `out`. It returns a warning, if the values call for one."""
+    def encode(self, table: Table, column: str, out: NDArray[np.float32]) -> Unusual | None:
+        """Fill `out`. It returns any values that are unlike those of training."""
         far = NumericColumns([self], [0]).encode(self.values(table, column)[None], out)
         return out_of_range(far[0])
 
@@ -121,14 +126,9 @@ def far_outside(values: Array, low: float | Array, high: float | Array) -> NDArr
     return (values < low - margin) | (values > high + margin)
 
 
-def out_of_range(far: NDArray[np.bool_]) -> str | None:
-    """The warning about these rows, if there are any."""
-    if not far.any():
-        return None
-    return (
-        f"{far.sum():,} of {len(far):,} rows lie far outside the range of the training rows, so "
-        "their predictions and intervals may be wrong. Check the units."
-    )
+def out_of_range(far: NDArray[np.bool_]) -> Unusual | None:
+    """These rows, if there are any."""
+    return Unusual(int(far.sum()), _FAR) if far.any() else None
 
 
 def compress(standard: Array) -> Array:

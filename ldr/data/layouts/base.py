@@ -35,8 +35,10 @@ _SPLIT_CODES = {word: SPLIT_NAMES.index(name) for word, name in SPLITS.items()}
 
 def summary(predictive: Predictive, _: Tensor, level: float = LEVEL) -> list[Tensor]:
     """The likelihood's `columns`, with an interval of this probability."""
-    ends = predictive.interval(level)
-    return [predictive.mean, predictive.std, *ends, *predictive.probabilities.T]
+    found = [predictive.mean, predictive.std, *predictive.interval(level)]
+    if len(predictive.likelihood.columns) > len(found):
+        found += predictive.probabilities.T
+    return found
 
 
 def shown(likelihood: Likelihood, columns: Any) -> dict[str, Any]:
@@ -239,7 +241,7 @@ class Layout(ABC):
             ]
             if (unknown := codes < 0).any():
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
-        splits = pd.Categorical.from_codes(codes[rows], dtype=SPLIT_TYPE, validate=False)
+        splits: Any = pd.Categorical.from_codes(codes[rows], dtype=SPLIT_TYPE, validate=False)
         idle = np.zeros(len(rows), bool)
         if self.weight and (column := table.find(self.weight)):
             idle |= table.numbers(column)[0][rows] == 0

@@ -57,8 +57,10 @@ class Long(Layout):
         if "" in names:
             self._refuse_nameless(query.table, codes == names.index(""))
         places, ids = factorised(map(query.known.spelling, names))
-        places, by_task = places[codes], query.likelihood.task_extras(pd.Index(ids, dtype=object))
-        extras = {**query.extras, **{name: extra[places] for name, extra in by_task.items()}}
+        places, extras = places[codes], query.extras
+        if query.likelihood.has_task_units:
+            by_task = query.likelihood.task_extras(pd.Index(ids))
+            extras = {**extras, **{name: extra[places] for name, extra in by_task.items()}}
         return places, query.known.places(ids), extras
 
     def _own_columns(self, table: Table) -> list[str]:

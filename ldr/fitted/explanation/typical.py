@@ -53,7 +53,7 @@ class TypicalTask:
         """[classes, outputs]"""
         self.gain = float(self.contrasts[0].norm())
         """A contrast's standard deviation, over that of each of its independent logits."""
-        has_units = bool(likelihood.task_extras(model.tasks.index[:1]))
+        has_units = likelihood.has_task_units
         self.standardised = model.schema.layout.shares_rows and has_units
         """Whether every task has units of its own, so that effects are in standard deviations."""
         self.scale = 1.0 if self.standardised else likelihood.logit_scale

@@ -13,22 +13,26 @@ from scipy.linalg.blas import dtpsv
 from scipy.special import expit, ndtr, ndtri
 from torch import Tensor
 
-from ldr.inference.kernels.cpu.fused import Arranged
 from ldr.likelihoods import quadrature
 from ldr.likelihoods.mixture import NormalMixture
 
 _MOST_HALLEY_STEPS = 5
+_TRANSPOSED_IN_PLACE = 1, 0, 0, 1, 0, 1  # incx, offx, lower, trans, diag and overwrite_x
 _SETTLED = 1e-3  # standard deviations; the error after such a step is about its cube
 
 
-def logits(weights: Arranged, inputs: np.ndarray, heads: np.ndarray) -> np.ndarray:
+def logits(
+    weights: dict[str, np.ndarray], direct: np.ndarray, inputs: np.ndarray, heads: np.ndarray
+) -> np.ndarray:
     """[2, draws, rows]: each logit's mean and variance, given packed heads [rows, draws, ...]."""
-    layer1, layer2, mean, factor = weights.parameters
-    (draws, size), features = mean.shape, layer2.shape[-1]
+    mean, factor = weights["head.mean"], weights["head.factor"]
+    draws, size = mean.shape
     seen = np.ones((draws, len(inputs), size))
-    hidden = np.tanh(inputs @ layer1[:, :-1] + layer1[:, -1:])
-    np.tanh(hidden @ layer2[:, :-1] + layer2[:, -1:], out=seen[..., :features])
-    seen[..., features:-1] = inputs[:, weights.direct]
+    if features := size - len(direct) - 1:
+        hidden = np.tanh(inputs @ weights["ldr.weight1"] + weights["ldr.bias1"][:, None])
+        sums = hidden @ weights["ldr.weight2"] + weights["ldr.bias2"][:, None]
+        seen[..., :features] = np.tanh(sums)
+    seen[..., features:-1] = inputs[:, direct]
     design, heads = seen @ factor, heads.swapaxes(0, 1).astype(np.float64, order="C")
 
     moments = np.empty((2, draws, len(inputs)))
@@ -36,7 +40,7 @@ def logits(weights: Arranged, inputs: np.ndarray, heads: np.ndarray) -> np.ndarr
     # A lower triangle, row by row, is what BLAS calls a packed upper one, transposed.
     pairs = zip(heads.reshape(-1, heads.shape[-1])[:, size:], design.reshape(-1, size), strict=True)
     for triangle, row in pairs:
-        dtpsv(size, triangle, row, trans=1, overwrite_x=1)
+        dtpsv(size, triangle, row, *_TRANSPOSED_IN_PLACE)
     moments[1] = np.vecdot(design, design)
     return moments
 
@@ -54,18 +58,19 @@ class SmallMixture(NormalMixture):
 
     @np.errstate(all="ignore")
     def quantiles(self, levels: tuple[float, ...]) -> Tensor:
-        """By Halley's method from the mean of the components' quantiles, or else by bisection."""
-        mean, std, level = self.mean.numpy().T, np.sqrt(self.variance.numpy()).T, np.array(levels)
-        count, slope = mean.shape[1], 1 / std
-        x = (mean.sum(1) + ndtri(level)[:, None] * std.sum(1)) / count
-        wanted, settled = count * level[:, None], _SETTLED * std.min(1)
+        """By Halley's method from those of the nearest normal, or else by bisection."""
+        mean, variance = self.mean.numpy().T, self.variance.numpy().T
+        level, slope = np.array(levels)[:, None], variance**-0.5
+        even = np.full(mean.shape[1], 1 / mean.shape[1])  # a product is quicker than a mean
+        centre, tallness = mean @ even, slope * even / math.sqrt(2 * math.pi)
+        x = centre + ndtri(level) * np.sqrt((variance + np.square(mean - centre[:, None])) @ even)
         for _ in range(_MOST_HALLEY_STEPS):
             t = (x[..., None] - mean) * slope
-            heights = np.exp(-0.5 * t * t) * slope
-            density = heights.sum(-1)
-            newton = (ndtr(t).sum(-1) - wanted) * math.sqrt(2 * math.pi) / density
-            x -= newton / (1 + 0.5 * newton * np.vecdot(heights, t * slope) / density)
-            if (abs(newton) < settled).all():
+            heights = np.exp(-0.5 * t * t)
+            density = np.vecdot(heights, tallness)
+            newton = (ndtr(t) @ even - level) / density
+            x -= newton / (1 + 0.5 * newton * np.vecdot(heights * t, tallness * slope) / density)
+            if abs(newton[..., None] * slope).max() < _SETTLED:
                 return torch.from_numpy(x)
         return super().quantiles(levels)
 
