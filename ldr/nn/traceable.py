@@ -124,6 +124,8 @@ def exported(
     extras: Extras,
 ) -> Predictive:
     """`Predictor.forward` while `torch.export` records it."""
+    if not weights["head.mean"].is_cpu:
+        raise LDRError('torch.export needs the model on the CPU: use model.to("cpu").predictor.')
 
     @torch.no_grad()
     def prepare() -> TraceablePredictor:
