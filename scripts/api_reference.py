@@ -29,7 +29,7 @@ INTERNAL = {
     "Convergence": "compared to_json",
     "Explanation": "inputs one_row",
     "FittedModel": "example_numbers examples heads input_norm_quantile laplace_prior marks "
-    "negatives predict_table predictor submissions versions weights",
+    "negatives predict_table prepared reporter versions weights",
     "LDRModule": "steady",
     "Predictive": "dtype log_density",
     "Student": "between own step",
