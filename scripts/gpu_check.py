@@ -1,6 +1,7 @@
 """Run the CUDA tests, then the CUDA benchmarks. Needs pytest, but neither Hydra nor any data.
 
-Both cover the Triton kernel alone, the default model's step, and a whole default fit.
+Both cover the Triton kernel alone, the default model's step, a whole default fit, and predicting
+and adapting with `device=`.
 """
 
 import subprocess
@@ -13,7 +14,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 _MINUTES = 9
 _STAGES = {
-    "tests": ["-m", "pytest", "--quiet", "tests/test_cuda.py"],
+    "tests": ["-m", "pytest", "--quiet", "tests/test_cuda.py", "tests/test_cuda_serving.py"],
     "benchmarks": ["scripts/benchmark_speed.py", "--device", "cuda"],
 }
 

@@ -1,13 +1,12 @@
 """`ldr predict`, which reads, predicts and writes a chunk of rows at a time."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
+from ldr import logs
 from ldr.cli import inputs, prediction_file, terminal
 from ldr.cli.folders import check_replaceable, output_path
 from ldr.cli.settings import Predict
@@ -39,31 +38,13 @@ def run(config: Predict) -> None:
         ours = config.overwrite or prediction_file.holds_predictions(out)
         check_replaceable(out, ours, config.data.path)
     model, tally, totals = inputs.model(config).to(config.device), Tally(), _Totals()
-    with _warning_once(), terminal.progress_bars() as bar:
+    with logs.each_once(), terminal.progress_bars() as bar:
         chunks, reading = inputs.chunks(model, config.data)
         model = replace(model, schema=reading)
         predictions = _predictions(model, chunks, config, bar("Predicting"), tally, totals)
         prediction_file.write(out, predictions)
     tally.warn(chunks.sample.source)
     _summarise(model, totals, out)
-
-
-@contextmanager
-def _warning_once() -> Iterator[None]:
-    """Chunk after chunk would say the same of a column."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in said
-        said.add(record.getMessage())
-        return not known
-
-    names = [name for name in logging.root.manager.loggerDict if name.startswith("ldr.data.")]
-    with ExitStack() as stack:
-        for logger in map(logging.getLogger, names):
-            logger.addFilter(is_new)
-            stack.callback(logger.removeFilter, is_new)
-        yield
 
 
 def _predictions(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ldr import logs
 from ldr.data.dataset import TaskDataset
 from ldr.data.examples import Examples, distinct
 from ldr.data.folds import Fold, folds_of, times_of
@@ -292,15 +293,14 @@ def _predictions(model: FittedModel, rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns | {name: rows[name].array for name in ("known_task", "log_loss")})
 
 
-class _FirstWarnings(logging.Filter):
+class _FirstWarnings:
     """Keeps each fold from repeating what the whole table, or an earlier fold, was warned of."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._prefix = ""
         self._earlier, self._current = set[tuple[str, int]](), set[tuple[str, int]]()
 
-    def filter(self, record: logging.LogRecord) -> bool:
+    def _passes(self, record: logging.LogRecord) -> bool:
         record.msg = f"{self._prefix}{record.msg}"
         self._current.add(place := (record.pathname, record.lineno))
         return place not in self._earlier
@@ -309,12 +309,8 @@ class _FirstWarnings(logging.Filter):
     def only(self, prefix: str = "") -> Iterator[None]:
         """For one stage of the work, whose warnings get the prefix."""
         self._prefix = prefix
-        names = [name for name in logging.root.manager.loggerDict if name.startswith("ldr.")]
-        for name in names:
-            logging.getLogger(name).addFilter(self)
         try:
-            yield
+            with logs.filtered(self._passes):
+                yield
         finally:
             self._earlier |= self._current
-            for name in names:
-                logging.getLogger(name).removeFilter(self)

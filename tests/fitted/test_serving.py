@@ -148,7 +148,7 @@ def test_an_interval_has_the_level_that_is_asked_for():
     model, rows = gaussian(), ROWS[:40]
     model.save("run")
     rows.to_csv("rows.csv", index=False)
-    assert main(["predict", "run=run", "data.path=rows.csv", "out=p.csv", "level=0.5", "device=cpu"]) == 0
+    assert main(["predict", "run=run", "data.path=rows.csv", "out=p.csv", "level=0.5"]) == 0
     query = model.schema.query(model.schema.read(rows), model.ledger.ids)
     task = torch.tensor(model.tasks.index.get_indexer(rows["task"]))
     logits, units = model.predictor(query.inputs, task).logits, model.schema.likelihood

@@ -14,7 +14,7 @@ from ldr.data.table import Table
 
 Array = NDArray[np.float64]
 
-_LINEAR_RANGE = 5.0
+LINEAR_RANGE = 5.0
 _KNOTS = 21
 _STRAY_MARGIN = 5.0  # lengths of the range of the others
 _USUAL_EXTENT, _SKEWED_EXTENT = 4.0, 16.0  # standard deviations
@@ -133,9 +133,9 @@ def out_of_range(far: NDArray[np.bool_]) -> Unusual | None:
 
 def compress(standard: Array) -> Array:
     """Logarithmic past a few standard deviations, so that an outlier stays a modest input."""
-    far = np.abs(standard) > _LINEAR_RANGE
-    excess = np.abs(standard[far]) - _LINEAR_RANGE
-    standard[far] = np.copysign(_LINEAR_RANGE + np.log1p(excess), standard[far])
+    far = np.abs(standard) > LINEAR_RANGE
+    excess = np.abs(standard[far]) - LINEAR_RANGE
+    standard[far] = np.copysign(LINEAR_RANGE + np.log1p(excess), standard[far])
     return standard
 
 

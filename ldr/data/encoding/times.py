@@ -39,7 +39,7 @@ _MONTH, _MONTHS = (
 )
 _UNAMBIGUOUS = "Write them as YYYY-MM-DD, or list the column in data.ignore."
 _CORRECTED = "Correct it or leave it empty."
-_YEAR_2, _YEAR_2050, _YEAR_2900 = np.array(["0002", "2050", "2900"], "M8[D]").astype(float)
+YEAR_2, YEAR_2050, YEAR_2900 = np.array(["0002", "2050", "2900"], "M8[D]").astype(float)
 
 
 def typed_form(table: Table, column: str) -> str | None:
@@ -84,7 +84,7 @@ def form_of(table: Table, column: str, remedy: str = _UNAMBIGUOUS) -> str | None
 def training_days(table: Table, column: str, form: str) -> Array:
     """As `days`, with a warning for what may not have been meant."""
     found = _days(table, column, form, _CORRECTED)
-    if "%y" in form and np.nanmax(found) > _YEAR_2050:
+    if "%y" in form and np.nanmax(found) > YEAR_2050:
         log.warning(
             f"{table.location(column)}: its two-digit years are read as 1969 to 2068. "
             "If some are earlier, write them in full."
@@ -102,7 +102,7 @@ def days(table: Table, column: str, form: str, remedy: str = _CORRECTED) -> Arra
 
 def _placeholders(found: Array, form: str) -> NDArray[np.bool_]:
     """Databases mark an open end by a date such as 9999-12-31."""
-    return ((found < _YEAR_2) | (found >= _YEAR_2900)) & (form != DURATION)
+    return ((found < YEAR_2) | (found >= YEAR_2900)) & (form != DURATION)
 
 
 def _days(table: Table, column: str, form: str, remedy: str) -> Array:

@@ -281,7 +281,7 @@ class Layout(ABC):
     def chosen(self, known: Names, tasks: Any) -> tuple[pd.Index, Indices]:
         """The ids of the `tasks`, by default all, and their places among the `known` or -1."""
         if tasks is None:
-            return known.index, np.arange(len(known))
+            return known.index.rename("task"), np.arange(len(known))
         names = tasks if pd.api.types.is_list_like(tasks) else [tasks]
         ids = pd.Index([known.spelling(self._spelt(values.spell(x))) for x in names]).unique()
         if not len(ids):

@@ -27,7 +27,7 @@ from ldr.settings import DataSettings
 log = logging.getLogger(__name__)
 
 _TABLE_CELLS = 1 << 22
-_LEAST_ODDS = 1e-100
+LEAST_ODDS = 1e-100
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Classes(Layout):
         probability, others = np.zeros((2, len(best)))
         for rows, odds in class_odds(predictor, query.inputs, numbers, progress):
             best[rows], probability[rows] = odds.argmax(0), odds.max(0) / odds.sum(0)
-            np.put_along_axis(odds, best[None, rows], _LEAST_ODDS, axis=0)
+            np.put_along_axis(odds, best[None, rows], LEAST_ODDS, axis=0)
             others[rows] = np.log(odds.sum(0))
 
         def against_others(predictive: Predictive, rows: Tensor) -> list[Tensor]:
@@ -160,5 +160,5 @@ def exactly_one(probabilities: np.ndarray) -> np.ndarray:
 
 
 def _odds(probabilities: np.ndarray) -> np.ndarray:
-    clipped = probabilities.clip(_LEAST_ODDS, 1 - 1e-15)
+    clipped = probabilities.clip(LEAST_ODDS, 1 - 1e-15)
     return clipped / (1 - clipped)
