@@ -157,7 +157,7 @@ class Schema:
         unusual.rows += len(table)
         # A few rows' numbers go together, unless there is something to say about a column.
         few = table.plain_numbers(self._numerics.names)
-        done = few is not None and not self._numerics.encode(few, inputs).any()
+        done = few is not None and not np.count_nonzero(self._numerics.encode(few, inputs))
         for start, feature in self._others if done else self._placed:
             column = self.locate(feature, table)
             if found := feature.encode(table, column, inputs[:, start : start + feature.width]):

@@ -160,14 +160,13 @@ class Predictor(nn.Module):
         self, inputs: Tensor, task: Indices, statistic: Statistic, extras: Extras
     ) -> np.ndarray:
         """In NumPy, where each row has its own copy of its head."""
-        network, packed, rows = self.network, self.heads.packed(task), torch.arange(len(task))
+        network, packed, rows = self.network, self.heads.packed(task), torch.from_numpy(np.arange(len(task)))
         if network.likelihood.task_noise:
             given = torch.from_numpy(packed)
             heads, noise = Heads(given, given[..., :0]).without_noise()
             packed = heads.packed.numpy()
             extras = {**extras, **{name: x.squeeze(-1).T for name, x in noise.items()}}
-        encoded = inputs.numpy().astype(np.float64)
-        moments = few_rows.logits(self._arrays, network.direct_places, encoded, packed)
+        moments = self._few_logits(inputs.numpy().astype(np.float64), packed)
         mean, variance = map(torch.from_numpy, moments)
         if effects := network.effects:
             batch = Batch.unlabelled(inputs.double(), rows.unsqueeze(1), torch.from_numpy(task))
@@ -187,8 +186,8 @@ class Predictor(nn.Module):
         return network.predict(self.weights, batch, heads, network.fusible and self._arranged)
 
     @cached_property
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: weight.numpy() for name, weight in self.weights.items()}
+    def _few_logits(self) -> few_rows.Logits:
+        return few_rows.Logits(self.weights, self.network.direct_places)
 
     @cached_property
     def _arranged(self) -> Any:

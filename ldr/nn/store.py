@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -83,14 +83,15 @@ class HeadStore:
     def packed(self, tasks: Indices) -> np.ndarray:
         """[tasks, draws, numbers]: these tasks' heads. The number -1 gets the prior."""
         packed = np.empty((len(tasks), self.draws, self.sizes.numbers), np.float32)
-        chunk, within = np.divmod(tasks, self.chunk_tasks)
+        chunks, within = np.divmod(tasks, self.chunk_tasks)
         # Neighbours are mostly in one chunk, and are then copied straight into place.
-        borders = (chunk[1:] != chunk[:-1]).nonzero()[0] + 1
-        for start, end in pairwise([0, *borders, len(tasks)] if len(tasks) else []):
-            if chunk[start] < 0:
+        end = 0
+        for chunk, run in groupby(chunks.tolist()):
+            start, end = end, end + len(list(run))
+            if chunk < 0:
                 packed[start:end] = _prior(self.sizes)
             else:
-                self._kept(int(chunk[start])).take(within[start:end], packed[start:end])
+                self._kept(chunk).take(within[start:end], packed[start:end])
         return packed
 
     def select(self, tasks: Indices, device: torch.device | str = "cpu") -> Heads:

@@ -17,7 +17,7 @@ import ldr
 from ldr.training import defaults, runner
 from speed.timing import ROOT, Figure, in_turn, process, seconds
 
-_REQUESTS, _ROUNDS, _MANY_TASKS = 200, 5, 1_000_000
+_REQUESTS, _ROUNDS, _MANY_TASKS = 100, 5, 1_000_000
 
 
 def _train(path: str, run: str) -> None:

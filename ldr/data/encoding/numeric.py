@@ -100,7 +100,8 @@ class NumericColumns:
         """Fill `out` from values [columns, rows], and mark those far outside the usual range."""
         missing = np.isnan(values)
         standard = compress((values - self._centre) / self._scale)
-        out[:, self._starts] = np.where(missing, 0, standard).T
+        standard[missing] = 0
+        out[:, self._starts] = standard.T
         for i in self._wider:
             feature, start = self.features[i], self._starts[i]
             if feature.knots:
@@ -133,9 +134,9 @@ def out_of_range(far: NDArray[np.bool_]) -> Unusual | None:
 
 def compress(standard: Array) -> Array:
     """Logarithmic past a few standard deviations, so that an outlier stays a modest input."""
-    far = np.abs(standard) > LINEAR_RANGE
-    excess = np.abs(standard[far]) - LINEAR_RANGE
-    standard[far] = np.copysign(LINEAR_RANGE + np.log1p(excess), standard[far])
+    if np.count_nonzero(far := np.abs(standard) > LINEAR_RANGE):
+        excess = np.abs(standard[far]) - LINEAR_RANGE
+        standard[far] = np.copysign(LINEAR_RANGE + np.log1p(excess), standard[far])
     return standard
 
 

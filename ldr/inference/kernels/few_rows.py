@@ -5,7 +5,7 @@ the compiled kernels it has nothing to load before the first answer.
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from scipy.special import expit, ndtr, ndtri
 from torch import Tensor
 
 from ldr.likelihoods import quadrature
+from ldr.likelihoods.base import Weights
 from ldr.likelihoods.mixture import NormalMixture
 
 _MOST_HALLEY_STEPS = 5
@@ -21,60 +22,77 @@ _TRANSPOSED_IN_PLACE = 1, 0, 0, 1, 0, 1  # incx, offx, lower, trans, diag and ov
 _SETTLED = 1e-3  # standard deviations; the error after such a step is about its cube
 
 
-def logits(
-    weights: dict[str, np.ndarray], direct: np.ndarray, inputs: np.ndarray, heads: np.ndarray
-) -> np.ndarray:
-    """[2, draws, rows]: each logit's mean and variance, given packed heads [rows, draws, ...]."""
-    mean, factor = weights["head.mean"], weights["head.factor"]
-    draws, size = mean.shape
-    seen = np.ones((draws, len(inputs), size))
-    if features := size - len(direct) - 1:
-        hidden = np.tanh(inputs @ weights["ldr.weight1"] + weights["ldr.bias1"][:, None])
-        sums = hidden @ weights["ldr.weight2"] + weights["ldr.bias2"][:, None]
-        seen[..., :features] = np.tanh(sums)
-    seen[..., features:-1] = inputs[:, direct]
-    design, heads = seen @ factor, heads.swapaxes(0, 1).astype(np.float64, order="C")
+class Logits:
+    """Under the draws of these weights, whose heads also see the `direct` inputs."""
 
-    moments = np.empty((2, draws, len(inputs)))
-    moments[0] = np.vecdot(seen, mean[:, None]) + np.vecdot(design, heads[..., :size])
-    # A lower triangle, row by row, is what BLAS calls a packed upper one, transposed.
-    pairs = zip(heads.reshape(-1, heads.shape[-1])[:, size:], design.reshape(-1, size), strict=True)
-    for triangle, row in pairs:
-        dtpsv(size, triangle, row, *_TRANSPOSED_IN_PLACE)
-    moments[1] = np.vecdot(design, design)
-    return moments
+    def __init__(self, weights: Weights, direct: np.ndarray) -> None:
+        arrays = {name: weight.numpy() for name, weight in weights.items()}
+        mean, factor = arrays["head.mean"], arrays["head.factor"]
+        self._direct, (self._draws, self._size) = direct, mean.shape
+        self._prior = np.concatenate([factor, mean[..., None]], -1)
+        self._layers = [
+            (arrays[f"ldr.weight{i}"], arrays[f"ldr.bias{i}"][:, None])
+            for i in (1, 2)
+            if self._size > len(direct) + 1  # a linear model has none
+        ]
+
+    def __call__(self, inputs: np.ndarray, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their means and variances [draws, rows], given packed heads [rows, draws, numbers]."""
+        size, first_direct = self._size, self._size - len(self._direct) - 1
+        seen, features = np.empty((self._draws, len(inputs), size)), inputs
+        for weight, bias in self._layers:
+            features = np.tanh(features @ weight + bias)
+        seen[..., :first_direct] = features[..., :first_direct]
+        seen[..., first_direct:-1], seen[..., -1] = inputs.take(self._direct, 1), 1
+        both, heads = seen @ self._prior, heads.swapaxes(0, 1).astype(np.float64, order="C")
+        design = both[..., :-1].copy()
+        mean = both[..., -1] + np.vecdot(design, heads[..., :size])
+        # A lower triangle, row by row, is what BLAS calls a packed upper one, transposed.
+        triangles = heads.reshape(-1, heads.shape[-1])[:, size:]
+        for triangle, row in zip(triangles, design.reshape(-1, size), strict=True):
+            dtpsv(size, triangle, row, *_TRANSPOSED_IN_PLACE)
+        return mean, np.vecdot(design, design)
 
 
 class SmallMixture(NormalMixture):
-    """A mixture on the CPU, for a few rows."""
+    """A mixture on the CPU, for a few rows. Products stand for means, as they are quicker."""
 
     def sigmoid_moments(self) -> tuple[Tensor, Tensor]:
-        mean, std = self.mean.numpy().T[..., None], np.sqrt(self.variance.numpy()).T[..., None]
-        nodes, weights = _rule()
-        probability, draws = expit(mean + std * nodes), len(self.mean)
-        centre = (probability @ weights).sum(1) / draws
-        variance = (np.square(probability - centre[:, None, None]) @ weights).sum(1) / draws
-        return torch.from_numpy(centre), torch.from_numpy(np.sqrt(variance))
+        mean, variance = self.mean.numpy().T, self.variance.numpy().T
+        nodes, weights = _rule(mean.shape[1])
+        probability = expit(mean[..., None] + np.sqrt(variance)[..., None] * nodes)
+        probability = probability.reshape(len(mean), -1)
+        centre = probability @ weights
+        std = np.sqrt(np.square(probability - centre[:, None]) @ weights)
+        return torch.from_numpy(centre), torch.from_numpy(std)
 
     @np.errstate(all="ignore")
     def quantiles(self, levels: tuple[float, ...]) -> Tensor:
         """By Halley's method from those of the nearest normal, or else by bisection."""
         mean, variance = self.mean.numpy().T, self.variance.numpy().T
-        level, slope = np.array(levels)[:, None], variance**-0.5
-        even = np.full(mean.shape[1], 1 / mean.shape[1])  # a product is quicker than a mean
-        centre, tallness = mean @ even, slope * even / math.sqrt(2 * math.pi)
-        x = centre + ndtri(level) * np.sqrt((variance + np.square(mean - centre[:, None])) @ even)
+        (level, scores, even), slope = _constants(levels, mean.shape[1]), variance**-0.5
+        centre, tallness = mean @ even, slope * (even[0] / math.sqrt(2 * math.pi))
+        x = centre + scores * np.sqrt((variance + np.square(mean - centre[:, None])) @ even)
+        settled = _SETTLED / slope.max()
         for _ in range(_MOST_HALLEY_STEPS):
             t = (x[..., None] - mean) * slope
-            heights = np.exp(-0.5 * t * t)
-            density = np.vecdot(heights, tallness)
+            heights = np.exp(-0.5 * t * t) * tallness
+            density = np.add.reduce(heights, -1)
             newton = (ndtr(t) @ even - level) / density
-            x -= newton / (1 + 0.5 * newton * np.vecdot(heights * t, tallness * slope) / density)
-            if abs(newton[..., None] * slope).max() < _SETTLED:
+            x -= newton / (1 + 0.5 * newton * np.vecdot(heights, t * slope) / density)
+            if np.vdot(newton, newton) < settled**2:
                 return torch.from_numpy(x)
         return super().quantiles(levels)
 
 
 @cache
-def _rule() -> np.ndarray:
-    return quadrature.rule(quadrature.FINE).T.copy()
+def _rule(draws: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes, and their weights under each draw in turn."""
+    nodes, weights = quadrature.rule(quadrature.FINE).T
+    return nodes.copy(), np.tile(weights, draws) / draws
+
+
+@lru_cache(maxsize=16)
+def _constants(levels: tuple[float, ...], components: int) -> tuple[np.ndarray, ...]:
+    level = np.array(levels)[:, None]
+    return level, ndtri(level), np.full(components, 1 / components)
