@@ -50,17 +50,32 @@ def _choice(about: str, *choices: str, **rules: Any) -> Any:
 class NetworkSettings:
     """The LDR and the prior over heads."""
 
-    backbone: Any = setting(None, "the LDR: tanh, conv (the default for images), mlp or a module")
-    encoder: str | None = verbatim(None, "the pretrained encoder of data.text: a name or a folder")
-    hidden: int | None = setting(None, "the LDR's hidden units; by default from the data", least=1)
-    features: int | None = setting(None, "the LDR's outputs; 0 is a linear mixed model", least=0)
-    direct_inputs: int = setting(48, "the most inputs that the heads also see", least=0)
-    grids: int | None = setting(
-        None, "the most grids of thresholds to add, where the data shows any; 0 for none", least=0
+    backbone: Any = setting(
+        None, "the shared network (LDR): tanh, conv (for images), mlp or a module"
     )
-    covariance: str = _choice("of the prior over heads", "diagonal", "full", saved=True)
-    hyperprior: str = _choice("flat gives maximum likelihood", "weak", "flat", saved=True)
-    megabytes: float = setting(250.0, "the model's budget, which limits draws", least=0, saved=True)
+    encoder: str | None = verbatim(None, "the name or folder of the encoder for text columns")
+    hidden: int | None = setting(
+        None, "the LDR's hidden units; by default chosen from the data", least=1
+    )
+    features: int | None = setting(None, "the LDR's outputs; 0 gives a linear mixed model", least=0)
+    direct_inputs: int = setting(48, "the most inputs that heads see besides the features", least=0)
+    grids: int | None = setting(
+        None,
+        "the most grids (effects for cells of binned columns) to add; 0 turns them off",
+        least=0,
+    )
+    covariance: str = _choice(
+        "the covariance of the prior over heads", "diagonal", "full", saved=True
+    )
+    hyperprior: str = _choice(
+        "the prior on the heads' mean and covariance (flat gives maximum likelihood)",
+        "weak",
+        "flat",
+        saved=True,
+    )
+    megabytes: float = setting(
+        250.0, "the saved model's size budget, which limits its draws", least=0, saved=True
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -68,7 +83,10 @@ class PosteriorSettings:
     """The solver of the heads."""
 
     solver_steps: int | None = setting(
-        None, "steps on the heads in each step; by default 2 to 4", least=1, saved=True
+        None,
+        "solver iterations on each head per training step; by default 2 to 4",
+        least=1,
+        saved=True,
     )
 
 
@@ -76,9 +94,14 @@ class PosteriorSettings:
 class PointSettings:
     """The optimiser of the shared weights."""
 
-    learning_rate: float = setting(0.05, "Adam's step, in prior s.d.", least=0, saved=True)
+    learning_rate: float = setting(
+        0.05, "Adam's learning rate, in prior standard deviations", least=0, saved=True
+    )
     chains: int | None = setting(
-        None, "chains or restarts to average; by default from the data", least=1, saved=True
+        None,
+        "sampler chains, or optimiser restarts, to average; by default 1 to 4",
+        least=1,
+        saved=True,
     )
 
 
@@ -86,7 +109,7 @@ class PointSettings:
 class SamplerSettings(PointSettings):
     """Their sampler, which begins with that optimiser."""
 
-    draws: int = setting(24, "draws of the shared weights to keep", least=1, saved=True)
+    draws: int = setting(24, "posterior draws of the shared weights to keep", least=1, saved=True)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -94,7 +117,10 @@ class SoftSettings:
     """Soft sharing."""
 
     deviation: float | None = setting(
-        None, "sigma_Pi under soft sharing; by default it is learned", least=0, saved=True
+        None,
+        "the s.d. of a task's LDR around the shared one; by default it is learned",
+        least=0,
+        saved=True,
     )
 
 
@@ -102,18 +128,24 @@ class SoftSettings:
 class ModelSettings(SoftSettings, SamplerSettings, PosteriorSettings, NetworkSettings):
     """The model and its inference."""
 
-    posterior: str = _choice("over each head", "variational", "laplace", "map", saved=True)
-    hyperposterior: str = _choice("over the shared weights", "sampled", "point", saved=True)
-    sharing: str = _choice("of the LDR between tasks", "hard", "soft", "none", saved=True)
-    solver: str = _choice("the compiled kernels, or the slower reference", "auto", "torch")
-    cuda_graphs: bool = setting(True, "replay the step as CUDA graphs, where that works")
+    posterior: str = _choice(
+        "how each task's head is inferred", "variational", "laplace", "map", saved=True
+    )
+    hyperposterior: str = _choice(
+        "whether shared weights are sampled or optimised", "sampled", "point", saved=True
+    )
+    sharing: str = _choice("how far the tasks share the LDR", "hard", "soft", "none", saved=True)
+    solver: str = _choice(
+        "whether heads are solved by compiled kernels or by slower PyTorch code", "auto", "torch"
+    )
+    cuda_graphs: bool = setting(True, "speed up training on a GPU with CUDA graphs, where possible")
 
 
 @dataclass(kw_only=True)
 class ModuleSettings(ModelSettings):
     """The arguments of `LDRModule`."""
 
-    seed: int = setting(None, "fixes every random number; by default seed_everything's, or 0")
+    seed: int = setting(None, "the random seed; by default seed_everything's, or 0")
 
     def __post_init__(self) -> None:
         check(self)
@@ -132,8 +164,12 @@ class ModuleSettings(ModelSettings):
         found = []
         if self.hidden and (self.features == 0 or not isinstance(self.backbone, str | None)):
             found.append("hidden has no effect with features=0, or on your own backbone.")
+        if self.backbone == "tanh" and self.features == 0:
+            found.append("backbone has no effect with features=0, which leaves no network.")
         if self.hyperposterior == "point" and self.draws != SamplerSettings.draws:
             found.append("draws has no effect with hyperposterior=point.")
+        if self.hyperposterior == "point" and self.megabytes != NetworkSettings.megabytes:
+            found.append("megabytes has no effect with hyperposterior=point.")
         if self.sharing == "none" and self.covariance != NetworkSettings.covariance:
             found.append("covariance has no effect with sharing=none.")
         return found
@@ -143,7 +179,9 @@ class ModuleSettings(ModelSettings):
 class TrainerSettings:
     """What the command line and the estimators tell the Trainer that they make."""
 
-    max_steps: int | None = setting(None, "training steps; by default from the data", least=1)
+    max_steps: int | None = setting(
+        None, "training steps; by default chosen from the data", least=1
+    )
     accelerator: str = setting("auto", "cpu, cuda, or auto for CUDA when present")
 
 
@@ -151,11 +189,15 @@ class TrainerSettings:
 class BatchSettings:
     """Which tasks are trained on, and how they are batched."""
 
-    batch_rows: int | None = setting(None, "rows in a batch; by default from the data", least=1)
-    task_rows: int | None = setting(
-        None, "the most rows of one task in a step: 4096, or 4 of a class", least=1
+    batch_rows: int | None = setting(
+        None, "rows in a batch; by default chosen from the data", least=1
     )
-    holdout_tasks: Any = verbatim(None, "tasks to keep out of training: 0.2, 10, [a,b] or unseen")
+    task_rows: int | None = setting(
+        None, "the most rows of one task in a step; by default 4096, or 4 for classes", least=1
+    )
+    holdout_tasks: Any = verbatim(
+        None, "tasks to keep out of training: a fraction, a number, a list [a,b], or unseen"
+    )
 
 
 @dataclass(kw_only=True)
@@ -164,33 +206,39 @@ class ColumnSettings:
 
     task: str = verbatim("task", "the column of task ids")
     label: str = verbatim("label", "the column to predict")
-    labels: list[str] | None = verbatim(None, "[a,b]: a label column for each task")
+    labels: list[str] | None = verbatim(
+        None, "[a,b]: label columns of a wide table, each of which is a task"
+    )
     classes: str | None = verbatim(None, "a column of classes, each of which is a task")
     groups: list[str] = verbatim((), "[a,b]: columns of further groupings, nested or crossed")
     slopes: list[str] | None = verbatim(
         None, "[a,b]: in a linear model, the only features whose slopes differ by task"
     )
     missing_task: str = _choice("what to do with rows that have no task id", *MISSING_TASK)
-    split: str | None = verbatim(None, "the column of train/val/test; `split` if present")
+    split: str | None = verbatim(
+        None, "the column that says train, val or test; by default `split`, if present"
+    )
     holdout_rows: float | None = setting(
-        None, "rows to test on: a share such as 0.2, or how many of each task"
+        None, "rows to test on: a fraction such as 0.2, or a number of rows per task"
     )
     time: str | None = verbatim(None, "the column of times, by which the latest rows are held out")
     features: list[str] | None = verbatim(None, "[a,b]: use only these columns")
     ignore: list[str] = verbatim((), "[a,b]: leave these columns out")
-    categorical: list[str] = verbatim((), "[a,b]: numbers here are category codes")
+    categorical: list[str] = verbatim((), "[a,b]: columns whose numbers are category codes")
     text: list[str] | None = verbatim(None, "[a,b]: columns of free text, for model.encoder")
     positive: str | None = verbatim(None, "which of two labels counts as 1")
     levels: list[str] | None = verbatim(None, "[low,mid,high]: the labels' levels, in order")
-    trials: str | None = verbatim(None, "the column of trials, if labels are successes")
+    trials: str | None = verbatim(
+        None, "the column of numbers of trials, if labels count successes"
+    )
     exposure: str | None = verbatim(None, "the column that counts are proportional to")
     event: str | None = verbatim(None, "the column that is 1 for an event, 0 for a censored time")
     weight: str | None = verbatim(None, "the column of row weights; 2 counts a row twice")
-    decimal: str | None = verbatim(None, "the decimal mark, where that is in doubt")
-    skip_rows: int | None = setting(None, "rows under the header that are not data", least=0)
+    decimal: str | None = verbatim(None, "the decimal mark, if the file leaves it ambiguous")
+    skip_rows: int | None = setting(None, "how many rows below the header to skip", least=0)
     scale_arrays: bool = setting(True, "standardise arrays; false passes them on as they are")
     image_size: int | None = setting(
-        None, "scale images to this longer side; files to at most 64", least=1
+        None, "resize images to this longer side; by default, image files shrink to 64", least=1
     )
 
 
@@ -200,13 +248,13 @@ class DataSettings(BatchSettings, ColumnSettings):
 
     table: Any = setting(MISSING, "a data frame, a dict of arrays, or the path of a file or folder")
     _: KW_ONLY
-    likelihood: str = _choice("of the labels", *AUTO, *LIKELIHOODS)
+    likelihood: str = _choice("the labels' distribution", *AUTO, *LIKELIHOODS)
     encoder: str | None = declared(NetworkSettings, "encoder")
-    init: Any = verbatim(None, "an earlier run to go on learning from")
+    init: Any = verbatim(None, "an earlier run whose training this one continues")
     monitor: str = _choice("the split that the validation loop scores", "val", "test")
     seed: int = setting(
         None,
-        "fixes the batches and what is held out; by default seed_everything's, or 0",
+        "the random seed for the batches and what is held out; by default seed_everything's, or 0",
         least=0,
     )
 
@@ -232,7 +280,9 @@ class FoldSettings:
 
     folds: int = setting(5, "how many models to train", least=1)
     by: str = _choice("what a fold holds out", "rows", "tasks", "time")
-    baselines: bool = setting(True, "tune the usual methods on the training rows, and compare")
+    baselines: bool = setting(
+        True, "also fit standard methods to the training rows, for comparison"
+    )
 
 
 @dataclass
@@ -242,11 +292,13 @@ class TeacherSettings:
     tasks: int = setting(500, "how many tasks", least=1)
     rows: int = setting(32, "training rows in each task", least=1)
     test_rows: int = setting(32, "test rows in each task", least=0)
-    inputs: int = setting(20, "the true LDR's inputs", least=1)
-    hidden: int = setting(16, "its hidden units", least=1)
-    features: int = setting(4, "its outputs", least=1)
-    gain: float = setting(1.5, "its weights are N(0, gain^2 / fan-in)", least=0)
-    head_scale: float = setting(1.0, "the s.d. of its heads' weights, in Baxter's units", least=0)
+    inputs: int = setting(20, "inputs of the true LDR, which generates the labels", least=1)
+    hidden: int = setting(16, "the true LDR's hidden units", least=1)
+    features: int = setting(4, "the true LDR's outputs", least=1)
+    gain: float = setting(1.5, "the true LDR's weights are N(0, gain^2 / fan-in)", least=0)
+    head_scale: float = setting(
+        1.0, "the s.d. of the true heads' weights; the log odds are twice their output", least=0
+    )
     deviation: float = setting(0.0, "the s.d. of a task's LDR around the shared one", least=0)
 
 
@@ -254,9 +306,13 @@ class TeacherSettings:
 class Prices:
     """What more data would cost, in any one unit."""
 
-    task: float | None = setting(None, "of one more task with its rows; by default the rows' cost")
-    row: float = setting(1.0, "of one more labelled row")
-    budget: float | None = setting(None, "by default what doubling the rows would cost")
+    task: float | None = setting(
+        None, "the price of one more task with its rows; by default that of the rows"
+    )
+    row: float = setting(1.0, "the price of one more labelled row")
+    budget: float | None = setting(
+        None, "how much to spend; by default the price of doubling the rows"
+    )
 
     def __post_init__(self) -> None:
         for name, price in vars(self).items():

@@ -14,17 +14,19 @@ _OVERVIEW = """\
 Learn what many small related data sets share, and predict for each with calibrated uncertainty.
 
   ldr train                                       a demo on synthetic tasks
-  ldr train data=table data.path=FILE out=RUN     columns: task, label, features, maybe split
-  ldr validate data.path=FILE out=DIR             how good is it? cross-validation
+  ldr train data=table data.path=FILE out=RUN     train on columns task, label and features
+  ldr validate data.path=FILE out=DIR             measure accuracy by cross-validation
   ldr explain run=RUN out=DIR                     which features matter, and which tasks differ?
-  ldr predict run=RUN data.path=FILE out=OUT.csv
+  ldr predict run=RUN data.path=FILE out=OUT.csv  predictions with intervals
   ldr evaluate run=RUN data.path=FILE out=DIR     a report on test rows, beside baselines
-  ldr plan run=RUN out=DIR                        more tasks, or more rows a task?
+  ldr plan run=RUN out=DIR                        collect more tasks, or more rows per task?
   ldr adapt run=RUN data.path=FILE out=NEW_RUN    add or update tasks, with no retraining
   ldr export run=RUN out=model.onnx               one file that predicts in onnxruntime
-  ldr bounds family=coin                          information, and its bounds
-  ldr curves experiment=ldr_network               risk against tasks and rows
+  ldr bounds family=coin                          theory: mutual information and its bounds
+  ldr curves experiment=ldr_network               theory: how risk falls with tasks and rows
 
+A task is one of the data sets, such as a hospital's rows. All tasks share a network, the LDR
+(low-dimensional representation), and each task has its own linear head on the LDR's features.
 `ldr COMMAND --help` lists a command's settings."""
 
 _COMPLETION = ("-sc", "--shell-completion")

@@ -70,7 +70,10 @@ def _learned_from(run: Path, data: TrainingRows) -> TrainingRows:
 
 def _summarise(found: Explanation) -> None:
     effects, schema, name = report.Effects.of(found), found.model.schema, found.typical.classes[0]
-    terminal.item("Outcome", f"{schema.layout.outcome}; effects are on {schema.likelihood.rising}")
+    raises = f"above {1 if effects.ratios else 0} goes with a rise in {schema.likelihood.rising}"
+    article = "an" if effects.title.startswith("o") else "a"
+    terminal.item("Outcome", schema.layout.outcome)
+    terminal.paragraph("Effects", f"{article} {effects.title} {raises}")
     if name:
         terminal.item("Class", f"{name!r}; the report has the others")
     features = report.by_class(found.features, name).head(_TOLD_FEATURES).to_dict("records")
@@ -82,7 +85,8 @@ def _summarise(found: Explanation) -> None:
         terminal.item("" if number else "Features", words)
     if len(found.correlated):
         terminal.item(
-            "Overlap", f"others nearly determine {listing(found.correlated['feature'], 5)}"
+            "Overlap",
+            f"the other features nearly determine {listing(found.correlated['feature'], 5)}",
         )
     if not found.typical.standardised:
         terminal.paragraph("Tasks", report.on_tasks(report.by_class(found.tasks, name)))

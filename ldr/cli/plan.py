@@ -131,19 +131,19 @@ def _summarise(found: Forecast, plan: dict[str, Any]) -> None:
 
     terminal.item("Today", f"{found.tasks:,} tasks of {advice.amount(found.rows)} rows on average")
     terminal.paragraph(
-        "Learned", f"a = {spanned('a')} weights for each task, and b = {spanned('b')} shared"
+        "Learned", f"effective parameters: a = {spanned('a')} per task, b = {spanned('b')} shared"
     )
     for times in MULTIPLES[1:3]:
         terminal.item(f"{times}x tasks", advice.nats(found.change(times, 1)))
         terminal.item(f"{times}x rows", advice.nats(found.change(1, times)))
-    behind = f"starts {plan['new_task_gap']:.2g} nats a row behind a trained one"
+    gap = f"log loss starts {plan['new_task_gap']:.2g} above a trained task's"
     terminal.paragraph(
         "New task",
-        f"{behind}, and closes 90% of that with {spanned('labels_for_a_new_task')} labels",
+        f"{gap}; {spanned('labels_for_a_new_task')} labelled rows remove 90% of that gap",
     )
     worth = advice.amount(plan["rows_worth_one_task"])
     terminal.paragraph(
-        "Worth", f"to today's tasks, one more task is worth {worth} more rows of their own"
+        "Worth", f"one more task helps the existing tasks as much as {worth} more rows"
     )
     _summarise_check(plan["check"])
     terminal.paragraph("Advice", plan["recommendation"])

@@ -81,12 +81,14 @@ class Trainer(TrainerSettings):
     max_epochs: int | None = setting(None, "epochs, in place of max_steps", least=1)
     max_time: str | None = verbatim(None, "end training after [[[DD:]HH:]MM:]SS, and save")
     devices: int | None = setting(
-        None, "GPUs or processes a machine; by default the launcher's, or 1"
+        None, "GPUs or processes per machine; by default the launcher's, or 1"
     )
     cuda_graphs: bool = declared(ModuleSettings, "cuda_graphs")
     precision: str = setting("32-true", "32-true, 64-true or bf16-mixed")
-    threads: int | None = setting(None, "CPU threads; by default all, where that pays", least=1)
-    checkpoint_seconds: float = setting(60.0, "the time between checkpoints")
+    threads: int | None = setting(
+        None, "CPU threads; by default all, unless the steps are small", least=1
+    )
+    checkpoint_seconds: float = setting(60.0, "seconds between checkpoints")
 
 
 @dataclass
@@ -101,7 +103,7 @@ class Train:
     ldr train data.path=FILE data.groups=[school,item]         nested or crossed groups
     ldr train experiment=digits                    a demo on handwritten digits
     ldr train data.path=FOLDER_OF_IMAGES data.holdout_tasks=0.2
-    ldr train data.path=FILE init=RUN              go on from an earlier run
+    ldr train data.path=FILE init=RUN              continue training an earlier run
     ldr train data.path=FILE model.backbone._target_=CLASS     your own network
     ldr train --multirun seed=0,1,2 model=tables,baxter
     ldr train --multirun seed=0,1,2 hydra/launcher=joblib      with Hydra's plugins
@@ -109,9 +111,9 @@ class Train:
 
     out: str | None = verbatim(None, "the run folder; by default a new one under runs/")
     overwrite: bool = setting(False, "replace a run that is already in `out`")
-    resume: bool = setting(False, "go on from the checkpoint in `out`, if it has one")
+    resume: bool = setting(False, "continue from the checkpoint in `out`, if it has one")
     init: str | None = declared(DataSettings, "init")
-    seed: int = setting(0, "fixes every random number")
+    seed: int = setting(0, "the random seed")
     likelihood: str = declared(DataSettings, "likelihood")
     solver: str = declared(ModuleSettings, "solver")
     data: Data = REQUIRED
@@ -199,7 +201,9 @@ class Predict(UsesRun):
     """
 
     out: str | None = verbatim(None, "a .csv or .parquet file; by default under runs/")
-    tasks: list[str] | None = verbatim(None, "[a,b]: the classes or wide tasks to use")
+    tasks: list[str] | None = verbatim(
+        None, "[a,b]: predict only these classes, or label columns of a wide table"
+    )
     level: float = setting(0.9, "the probability of the interval from lower to upper")
     device: str = setting("cpu", "where the model runs: cpu, cuda or cuda:N")
     data: NewRows = field(default_factory=NewRows)
@@ -214,7 +218,7 @@ class Evaluate(UsesRun):
 
     out: str | None = verbatim(None, "a folder for the report; by default under runs/")
     baselines: bool = declared(FoldSettings, "baselines")
-    seed: int = setting(0, "fixes the baselines' folds")
+    seed: int = setting(0, "the random seed for the baselines' folds")
     device: str = declared(Predict, "device")
     data: ScoredRows = field(default_factory=ScoredRows)
 
@@ -231,13 +235,15 @@ class Explain(UsesRun):
     """Say which features matter and which way, and which tasks really differ.
 
     ldr explain run=RUN out=DIR
-    ldr explain run=RUN row=12 out=DIR             and what makes up the prediction of one row
+    ldr explain run=RUN row=12 out=DIR             also break down the prediction for one row
     """
 
     out: str | None = verbatim(None, "a folder for the report; by default under runs/")
-    row: int | None = setting(None, "the row to take apart, from 1; by default the first", least=1)
-    task: str | None = verbatim(None, "the task that answers for it; by default the row's own")
-    seed: int = setting(0, "fixes the samples of rows and of effects")
+    row: int | None = setting(
+        None, "the row to break down, counted from 1; by default the first", least=1
+    )
+    task: str | None = verbatim(None, "the task to predict that row for; by default its own")
+    seed: int = setting(0, "the random seed for sampling rows and effects")
     data: TrainingRows = field(default_factory=TrainingRows)
 
 
@@ -250,7 +256,7 @@ class Plan(UsesRun):
     """
 
     out: str | None = verbatim(None, "a folder for the plan; by default under runs/")
-    seed: int = setting(0, "fixes the simulated tasks and the subsamples")
+    seed: int = setting(0, "the random seed for the simulated tasks and the subsamples")
     refits: bool = setting(True, "check and correct the forecast by training on subsamples")
     cost: Prices = field(default_factory=Prices)
     data: TrainingRows = field(default_factory=TrainingRows)
@@ -265,7 +271,9 @@ class Adapt(UsesRun):
 
     out: str | None = verbatim(None, "the new run folder; by default under runs/")
     mode: str = setting(
-        "update", "update adds rows, but not a repeat; append adds any; replace forgets the rest"
+        "update",
+        "update: add rows, skipping repeats; append: add every row; replace: refit from these "
+        "rows alone",
     )
     device: str = declared(Predict, "device")
     data: LabelledRows = field(default_factory=LabelledRows)
@@ -291,13 +299,13 @@ class Study:
 
     out: str | None = verbatim(None, "a folder for the results; by default under runs/")
     overwrite: bool = setting(False, "replace results that are already in `out`")
-    seed: int = setting(0, "fixes every random number")
-    repeats: int | None = setting(None, "true rules or environments to average over")
+    seed: int = setting(0, "the random seed")
+    repeats: int | None = setting(None, "how many simulated problems to average over")
 
 
 @dataclass
 class Bounds(Study):
-    """Measure the information in n examples, Opper and Haussler's bounds on it, and the dimension.
+    """Measure the mutual information in n examples, its Opper-Haussler bounds and its dimension.
 
     ldr bounds family=coin n=[10,100,1000] out=DIR
     """
@@ -305,7 +313,7 @@ class Bounds(Study):
     family: str = verbatim("coin", "coin, threshold, gaussian, perceptron, logistic or ldr")
     n: list[int] = setting((10, 100, 1000), "numbers of examples; by default [10,100,1000]")
     size: int | None = setting(None, "the dimension of the inputs, or of the Gaussian")
-    particles: int = setting(256, "candidate rules that follow each posterior")
+    particles: int = setting(256, "how many particles approximate each posterior")
 
 
 @dataclass
@@ -319,13 +327,19 @@ class Curves(Study):
     experiment: str = verbatim("ldr_network", "task_prior, gaussian_mean or ldr_network")
     n: list[int] | None = setting(None, "[1,4,16]: numbers of tasks")
     m: list[int] | None = setting(None, "[10,100]: numbers of examples in each task")
-    fit_from: int | None = setting(None, "where slopes begin; by default a hundredth of the end")
-    size: int | None = setting(None, "b, for task_prior and gaussian_mean")
+    fit_from: int | None = setting(
+        None, "the size from which slopes are fitted; by default the largest / 100"
+    )
+    size: int | None = setting(
+        None, "b, the number of shared parameters in task_prior and gaussian_mean"
+    )
     network: list[int] | None = setting(
         None, "[4,3,2]: ldr_network's inputs, hidden units, features"
     )
-    risk: float | None = setting(None, "the risk for which ldr_network finds the rows needed")
-    preset: str | None = setting(None, "long: ldr_network to larger m, with more restarts")
+    risk: float | None = setting(
+        None, "a target risk, for which ldr_network finds the examples needed"
+    )
+    preset: str | None = setting(None, "`long` runs ldr_network to larger m, with more restarts")
 
 
 COMMANDS: dict[str, type] = {
@@ -342,6 +356,8 @@ COMMANDS: dict[str, type] = {
 }
 FITTING = ("train", "validate")
 """The commands that have the `GROUPS`."""
+REFUSED = {"validate": ("data.holdout_rows", "data.holdout_tasks")}
+"""The keys that a command gets from the `GROUPS` but always refuses, so its help omits them."""
 
 # The schema behind each file of configs/<group>/, and what it is for. The default comes first.
 GROUPS: dict[str, dict[str, tuple[type, str]]] = {
@@ -354,17 +370,17 @@ GROUPS: dict[str, dict[str, tuple[type, str]]] = {
         "tables": (Model, "heads see the LDR's features and the inputs"),
         "baxter": (Model, "the paper's network: heads see the features alone"),
         "linear": (Model, "no LDR: a linear mixed model"),
-        "conv": (Model, "a small convolutional LDR, which images get anyway"),
+        "conv": (Model, "a small convolutional LDR, which is the default for images"),
         "mlp": (Model, "a wide ReLU LDR, for many sparse inputs"),
     },
     "posterior": {
-        "variational": (Posterior, "the Gaussian with the best ELBO"),
+        "variational": (Posterior, "a variational Gaussian approximation for each head"),
         "laplace": (Posterior, "a Gaussian at each head's mode"),
         "map": (Posterior, "predict from each head's mode"),
     },
     "hyperposterior": {
         "sampled": (Sampled, "average over draws of the shared weights"),
-        "point": (Point, "optimise them"),
+        "point": (Point, "optimise the shared weights, for a point estimate"),
     },
     "sharing": {
         "hard": (Option, "one LDR for all tasks"),
@@ -376,9 +392,9 @@ GROUPS: dict[str, dict[str, tuple[type, str]]] = {
 # The groups whose choices have no schema and may be combined, as in logger=[tensorboard,csv].
 OBSERVERS: dict[str, dict[str, str]] = {
     "logger": {
-        "tensorboard": "curves, figures and the hparams table",
-        "csv": "curves and final scores as text",
-        "none": "no curves",
+        "tensorboard": "training curves, figures and settings",
+        "csv": "training curves and final scores as text",
+        "none": "log nothing",
     },
     "callbacks": {
         "none": "train to the last step",

@@ -49,7 +49,8 @@ def data(dataset: TaskDataset, source: str | None) -> None:
     schema = dataset.schema
     item("Label", schema.layout.describe(schema.likelihood.describe(dataset.train.labels.numpy())))
     if dataset.chosen_as:
-        item("", f"auto chose likelihood={schema.likelihood.name}, as {dataset.chosen_as}")
+        reason = "each class is a yes-or-no task" if layout.exclusive else dataset.chosen_as
+        item("", f"auto chose likelihood={schema.likelihood.name}, as {reason}")
     for role, column in layout.extra_columns.items():
         item("", f"with the {role} in {column!r}")
 
@@ -70,7 +71,8 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
     """Print what was trained, and how long that took."""
     network = fitted.network
     heads = f"{network.inference.posterior} heads of {network.head_size} weights"
-    draws = f"{fitted.heads.draws} draws" if fitted.heads.draws > 1 else "one draw"
+    unit = "point estimate" if config.hyperposterior.name == "point" else "draw"
+    draws = f"{fitted.heads.draws} {unit}s" if fitted.heads.draws > 1 else f"one {unit}"
     item("Model", f"{network.encoder.describe()}, sharing {network.sharing.name}, {heads}, {draws}")
     features, owners = fitted.schema.features, fitted.schema.owners
     if network.selected:
@@ -82,16 +84,18 @@ def model(fitted: FittedModel, config: Train, steps: int, seconds: float) -> Non
         axes = (f"{features[owners[axis.inputs[0]]].name!r} ({axis.bins})" for axis in grid)
         item("", f"a grid over the bins of {' by '.join(axes)}{place}")
     for group, scale in fitted.group_scales.items():
-        item("", f"the levels of {group!r} differ with an s.d. of {scale:.3g}")
+        item("", f"the effects of {group!r} have a standard deviation of {scale:.3g}")
     device = config.trainer.accelerator
     device += f" x {size}" if (size := launcher.topology().size) > 1 else ""
     item("Trained", f"{steps:,} steps on {device}, in {seconds:.0f} s")
 
 
-def convergence(check: Convergence | None) -> None:
+def convergence(check: Convergence | None, hyperposterior: str) -> None:
     """Print whether the sampler has settled."""
+    if hyperposterior == "point":
+        return item("Converged", "not checked for a point estimate (hyperposterior=point)")
     if not check:
-        return item("Converged", "not checked, as that takes four sampled draws from each chain")
+        return item("Converged", "not checked, as R-hat needs at least four draws from each chain")
     answer = "yes" if check.converged else "NO, so raise trainer.max_steps"
     found = f"R-hat is {check.r_hat:.2f} between {check.compared}; the limit is {check.limit:.2f}"
     item("Converged", f"{answer}: {found}")
@@ -119,7 +123,8 @@ def holdout(curve: pd.DataFrame) -> None:
         error = f" +- {point['stderr']:.3f}" if point["tasks"] > 1 else ""
         accuracy = f", accuracy {point['accuracy']:.3f}" if ways else ""
         loss = f"log loss {point['log_loss']:.3f}{error}"
-        item("", f"{point['examples']:>3} examples: {loss}{accuracy}")
+        examples = "example: " if point["examples"] == 1 else "examples:"
+        item("", f"{point['examples']:>3} {examples} {loss}{accuracy}")
 
 
 def _kind(feature: Feature) -> str:

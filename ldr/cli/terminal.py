@@ -62,7 +62,9 @@ def scores(overall: dict[str, Any], title: str | None = None) -> None:
         item("", "Training rows are among these, so new rows will score worse. For honest scores,")
         item("", "run `ldr validate` on the table, or train with data.holdout_rows=0.2.")
     if new := overall["unknown_tasks"]:
-        item("", f"{new:,} of the tasks {'are' if new > 1 else 'is'} new, so the prior answered.")
+        whose = "their" if new > 1 else "its"
+        lacking = f"{new:,} of the tasks had no training rows"
+        item("", f"{lacking}, so {whose} predictions come from the learned prior.")
     for group, rows in overall.get("unknown_levels", {}).items():
         unknown_levels(group, rows)
 
@@ -70,7 +72,8 @@ def scores(overall: dict[str, Any], title: str | None = None) -> None:
 def unknown_levels(group: str, rows: int) -> None:
     """Print how many rows had a level that the model lacks, if any had."""
     if rows:
-        item("", f"{group!r} is new in {counted(rows, 'row')}, so its prior answered.")
+        new = f"{group!r} is new in {counted(rows, 'row')}"
+        item("", f"{new}, so its effect there comes from the learned prior.")
 
 
 def as_csv(table: "pd.DataFrame") -> str:

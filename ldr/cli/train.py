@@ -142,7 +142,7 @@ def _train(config: Train, out: Path, for_sweeper: bool, as_written: dict[str, An
     if steps != config.trainer.max_steps:
         timed_out = config.trainer.max_time and (timer.time_remaining() or 0) <= 0
         summary.stopped(config, "trainer.max_time" if timed_out else "a callback")
-    summary.convergence(settled)
+    summary.convergence(settled, config.hyperposterior.name)
     summary.short_run(module.fitted, steps)
     terminal.solver(kernels.USED)
     for overall in (first, *others):

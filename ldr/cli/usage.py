@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
-from ldr.cli.settings import COMMANDS, FITTING, GROUPS, OBSERVERS, REQUIRED
+from ldr.cli.settings import COMMANDS, FITTING, GROUPS, OBSERVERS, REFUSED, REQUIRED
 
 _COLUMN = 36
 
@@ -36,10 +36,13 @@ def groups(command: str) -> tuple[str, ...]:
 
 def describe(command: str) -> tuple[str, str]:
     """What goes above the flags, and what goes below."""
-    schema = COMMANDS[command]
+    schema, refused = COMMANDS[command], REFUSED.get(command, ())
     lines = ["settings, with their defaults:", *_key_lines(keys(schema), "  ")]
     for group, options in GROUPS.items() if command in FITTING else ():
-        each = [dict(keys(option, f"{group}.")) for option, _ in options.values()]
+        each = [
+            {k: f for k, f in keys(option, f"{group}.") if k not in refused}
+            for option, _ in options.values()
+        ]
         common = {k: f for k, f in each[0].items() if all(other.get(k) is f for other in each)}
         lines.append("")
         for number, (name, (_, about)) in enumerate(options.items()):

@@ -25,7 +25,7 @@ def run(config: Validate) -> None:
     with terminal.progress_bars() as bar:
         found = plan.run(bar("Training"))
     terminal.scores(found.metrics, "Held out")
-    summary.convergence(found.convergence)
+    summary.convergence(found.convergence, config.hyperposterior.name)
     reports.summarise(found.comparison)
     predictions = found.predictions
     csv = predictions.to_csv(

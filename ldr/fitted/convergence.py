@@ -23,9 +23,9 @@ class Convergence(NamedTuple):
     """How far the predictions differ between the chains, and between the halves of each."""
 
     r_hat: float
-    """It is near 1 if they differ no more than the draws within a half do."""
+    """Split R-hat. It is near 1 if the halves differ no more than the draws within one do."""
     limit: float
-    """1.1, or more where the draws are so few that chance alone would often reach that."""
+    """The highest `r_hat` that passes: 1.1, or more if so few draws would often exceed that."""
     chains: int
 
     @property
@@ -40,7 +40,7 @@ class Convergence(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        """If the check is failed."""
+        """The warning's text if the check failed, and otherwise `None`."""
         if self.converged:
             return None
         return (

@@ -19,6 +19,7 @@ _MOST_CLASSES = 100
 _MOST_RATINGS, _FEWEST_ROWS = 11, 20
 _WILD, _WILD_SHARE = 20.0, 0.02  # robust standard deviations, and how many labels may be so far
 _SKEW = 2.0  # the upper tail's length over the lower one's
+_LOGNORMAL = "likelihood=lognormal, with data.event if some are censored"
 
 
 class Choice(NamedTuple):
@@ -125,12 +126,13 @@ def _looks(numbers: np.ndarray, skewed: bool) -> str | None:
             f"class codes (likelihood=categorical){counts}"
         )
     if whole and (low == 0 or (low > 0 and skewed)):
+        amounts = f". For amounts or times, use {_LOGNORMAL}" * bool(low > 0)
         return (
-            "looks like counts. Use likelihood=negative_binomial or poisson, with any "
-            "data.exposure; or data.trials, if they are successes"
-        ) + "; or likelihood=lognormal for amounts or times, with any data.event" * bool(low > 0)
+            "looks like counts. Use likelihood=negative_binomial or poisson, with data.exposure if "
+            f"there is one. For successes out of a number of trials, set data.trials{amounts}"
+        )
     if skewed and low > 0:
-        return "looks like a skewed amount. Use likelihood=lognormal, with any data.event"
+        return f"looks like a skewed amount. Use {_LOGNORMAL}"
     if skewed:
         return "looks like a skewed amount. likelihood=lognormal suits those, if none is zero"
     return None

@@ -26,7 +26,14 @@ NOISE = Positive(0.7, 1.5, floor=1e-4)
 
 @dataclass(frozen=True)
 class Gaussian(WithScikitLearn):
-    """(y - centre) / scale ~ N(z, noise^2). A row's weight is its precision."""
+    """Numeric labels with normal noise: (y - centre) / scale ~ N(z, noise^2), for the logit z.
+
+    A row's weight multiplies its precision.
+
+    Args:
+        centre: A typical label, which is subtracted from all of them.
+        scale: The labels' typical spread, by which they are then divided.
+    """
 
     centre: float = 0.0
     scale: float = 1.0

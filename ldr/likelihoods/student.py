@@ -48,12 +48,18 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True)
 class Student(Gaussian):
-    """(y - centre) / scale = z + sigma t, where t has `freedom` degrees of freedom.
+    """Numeric labels with heavy tails: (y - centre) / scale = z + sigma t, for the logit z.
 
-    Each task's log sigma is N(log `noise`, `noise_spread`^2). Student's t is a normal whose
-    precision is gamma distributed, so given every row's precision the formulas are the Gaussian's.
-    `inference.robust` finds those precisions.
+    t is Student's t with `freedom` degrees of freedom. Each task has its own noise level sigma, and
+    log sigma is N(log `noise`, `noise_spread`^2). Those three parameters are learned.
+
+    Args:
+        centre: A typical label, which is subtracted from all of them.
+        scale: The labels' typical spread, by which they are then divided.
     """
+
+    # Student's t is a normal whose precision is gamma distributed, so given every row's precision
+    # the formulas are the Gaussian's. `inference.robust` finds those precisions.
 
     step: float = 0.0
     between: float = 1.0
@@ -100,15 +106,16 @@ class Student(Gaussian):
             log.warning(
                 f"{labels.location}: the labels of {listing(ids[chosen])} vary about "
                 f"{np.median(scales[chosen]) / self.scale:,.0f} times as much as other tasks', "
-                "so each of these gets units of its own. Check that this is no mistake."
+                "so each of these gets its own centre and scale. Check that this is no mistake."
             )
         own = {task: kept for task, kept in self.own.items() if labels.wide or task not in anew}
         few = varying < _TELLING_ROWS
         chosen = chosen[~(few[chosen] & ids[chosen].isin(own))]  # whose earlier units are better
         if few[chosen].any():
             log.warning(
-                f"{labels.table.source}: the units of {listing(ids[chosen[few[chosen]]])} rest on "
-                "very few labels. Once there are more, adapt to all of them with mode=replace."
+                f"{labels.table.source}: the centre and scale of "
+                f"{listing(ids[chosen[few[chosen]]])} come from very few labels. Once there are "
+                "more, adapt to all of them with mode=replace."
             )
         by_task = np.split(numbers[np.argsort(owners)], rows.cumsum()) if len(chosen) else []
         for i in chosen.tolist():

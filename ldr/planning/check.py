@@ -75,7 +75,7 @@ def obstacle(model: ModelState, real: Tasks) -> str | None:
     if count > _MOST_ROWS or real.inputs.numel() > _MOST_NUMBERS:
         return f"the run's {count:,} rows are too much data to train on {FITS} more times"
     if (share := rows.share(model, real)) < rows.NEARLY_ALL:
-        return f"only {share:.0%} of the run's training rows are at hand"
+        return f"only {share:.0%} of the run's training rows could be found"
     if saved["task_rows"].sum() < rows.NEARLY_ALL * saved["rows"]:
         return "the run began from another with init, and refits would lack that one's rows"
     if encoder.custom and encoder.trained() and model.settings["hyperposterior"] == "point":

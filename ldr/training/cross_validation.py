@@ -36,9 +36,9 @@ _NOT_FOR_FOLDS = {
     "monitor": "The folds have no validation loop, so leave monitor out.",
 }
 _DESCRIPTIONS = {
-    "rows": "Each task's rows were dealt into {folds}, and each fold was predicted by a model "
+    "rows": "Each task's rows were split into {folds}, and each fold was predicted by a model "
     "that was trained on the others.",
-    "tasks": "The tasks were dealt into {folds}, and each fold was predicted by a model that had "
+    "tasks": "The tasks were split into {folds}, and each fold was predicted by a model that had "
     "seen no row of its tasks.",
     "time": "The rows were ordered by {time!r} and cut into {periods} periods. Each period after "
     "the first was predicted by a model that was trained on the earlier ones.",

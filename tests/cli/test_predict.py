@@ -177,7 +177,7 @@ BAD = {
     "row 241: 2 cells under a header": f"{text()}a,b\n".encode(),
     "row 241: a quote is not closed": f'{text()}{"," * 12}"a\nb\n'.encode(),
     "row 97 .*is not a date of the form": text(SWAPPED).encode(),
-    "could have decimals or thousands": text(
+    "could separate decimals or thousands": text(
         late("x1", "1.234", "1").assign(**dict.fromkeys(["x2", *NUMBERS], 1)), sep=";"
     )
     .replace("1.234", "1,234")

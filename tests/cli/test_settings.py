@@ -12,6 +12,7 @@ import ldr
 from ldr.cli import main
 from ldr.cli.compose import jobs
 from ldr.cli.settings import GROUPS, OBSERVERS
+from ldr.cli.usage import describe
 from ldr.data.teacher import Teacher
 from tests.support import ROOT
 
@@ -235,3 +236,8 @@ def test_help_is_useful_and_imports_nothing_heavy(words, expected):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert expected in result.stdout
     assert not any(name in result.stderr for name in ("torch", "pandas", "hydra"))
+
+
+def test_the_help_of_validate_omits_the_keys_that_it_refuses():
+    for key in ("data.holdout_rows=", "data.holdout_tasks="):
+        assert key in describe("train")[1] and key not in describe("validate")[1]

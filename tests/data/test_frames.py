@@ -233,7 +233,7 @@ def test_a_surveys_further_header_rows_are_skipped_with_a_warning(answers, caplo
         found = prepared(source)
         torch.testing.assert_close(found.train.inputs, prepared(frame).train.inputs)
         assert found.schema.likelihood.binary and len(found.task_ids) == 6
-    assert "for 2 more rows" in caplog.text and len(found.schema.read("rows.csv")) == 240
+    assert "2 rows below" in caplog.text and len(found.schema.read("rows.csv")) == 240
 
 
 def test_a_row_of_units_is_refused_with_the_key_that_skips_it(capsys):

@@ -107,6 +107,8 @@ def test_many_such_columns_make_few_warnings(caplog):
         {"features": 0, "hidden": 8},
         {"sharing": "none", "covariance": "full"},
         {"hyperposterior": "point", "draws": 3},
+        {"hyperposterior": "point", "megabytes": 10},
+        {"features": 0, "backbone": "tanh"},
     ],
     ids=str,
 )

@@ -54,7 +54,7 @@ def test_auto_chooses_without_a_warning(labels, settings, name, caplog):
         (with_cell((Z > 2.5).astype(int), -99), ["row 7: '-99'"]),
         (with_cell((Z > 0).astype(int), 9), ["row 7: '9'", "bernoulli"]),
         (10 * np.digitize(Z, [-1, 1]), ["3 values", "class codes"]),
-        (np.where(ROWS["task"] < "t11", 1000, 1) * (50 + Z), ["units of its own"]),
+        (np.where(ROWS["task"] < "t11", 1000, 1) * (50 + Z), ["its own centre and scale"]),
         (with_cell(Z, 9999), ["row 7: '9999.0' is far"]),
         (with_cell(50 + Z, 9999), ["row 7: '9999.0' is far"]),
     ],

@@ -116,7 +116,7 @@ def test_units_that_rest_on_few_labels_draw_a_warning_and_are_taken_anew(problem
         frame.assign(c=50 + 10 * frame["a"]),
     )
     early = model.adapt(later[:2].assign(c=[50, 50.1]), labels=["c"])
-    assert "the units of 'c' rest on very few labels" in caplog.text
+    assert "the centre and scale of 'c' come from very few labels" in caplog.text
     expected = model.adapt(later, labels=["c"]).schema.likelihood.own["c"]
     for again in (
         early.adapt(later, "replace").schema,

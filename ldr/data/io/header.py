@@ -97,8 +97,9 @@ def without_subheadings(table: Table, rows: int | None) -> Table:
         marks = [all(_JSON_OBJECT.fullmatch(str(cell)) for cell in row) for row in top]
         rows = marks.index(True) + 1 if sum(marks) == 1 and top.size and not marks[-1] else 0
         if rows:
+            were = "were" if rows > 1 else "was"
             log.warning(
-                f"{table.source}: the header is taken to go on for {counted(rows, 'more row')}, "
-                f"which begin {listing(top[0], 3)}."
+                f"{table.source}: {counted(rows, 'row')} below the header {were} skipped as "
+                f"part of it, beginning with {listing(top[0], 3)}."
             )
     return table.where(np.arange(len(table)) >= rows) if rows else table

@@ -197,8 +197,8 @@ def table_mark(
             doubtful = cells.str.fullmatch(rf"\W*[1-9]\d{{0,2}}[{mark}]\d{{3}}\W*", na=False)
             if doubtful.any() and not decimal_mark(columns[name]):
                 raise LDRError(
-                    f"{block.source}: {cells[doubtful].iloc[0]!r} could have decimals or "
-                    "thousands. Set data.decimal=, or data.decimal=. to say which mark the "
-                    "decimals have."
+                    f"{block.source}: {cells[doubtful].iloc[0]!r} is ambiguous: the mark could "
+                    "separate decimals or thousands. Set data.decimal=, or data.decimal=. to name "
+                    "the decimal mark."
                 )
     return usual or "."

@@ -31,7 +31,7 @@ class MixedModel(NamedTuple):
     """By `group` and `term`: the `variance`, the `sd` with its `lower` and `upper`, and the
     `correlation` with the same group's intercept."""
     covariance: pd.DataFrame
-    """Of the terms that differ between tasks."""
+    """The covariance between tasks of the terms that differ between them."""
 
 
 def is_linear(network: Network) -> bool:

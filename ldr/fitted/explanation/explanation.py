@@ -83,13 +83,13 @@ class Explanation:
             found.append("A classifier names each class by its position in classes_, from '0'.")
         if self.typical.standardised:
             found.append(
-                "Each label column has units of its own, so the tasks' effects and ranks mean "
-                "nothing. The features' effects are in each column's standard deviations."
+                "Each label column has its own centre and scale, so the tasks' effects and ranks "
+                "mean nothing. The features' effects are in each column's standard deviations."
             )
         elif own := getattr(likelihood, "own", None):
             found.append(
-                f"The labels of {listing(own)} have units of their own, so the effects of these "
-                "tasks cannot be compared with those of others."
+                f"The labels of {listing(own)} have their own centre and scale, so the effects of "
+                "these tasks cannot be compared with those of others."
             )
         return found
 
