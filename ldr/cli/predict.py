@@ -85,7 +85,7 @@ def _summarise(model: FittedModel, totals: _Totals, out: Path) -> None:
     else:
         terminal.item("", f"Each is {model.schema.likelihood.prediction}.")
     if new := totals.of_new_tasks:
-        terminal.item("", f"{new:,} are for new tasks, and come from the learned prior (see known_task).")
+        terminal.item("", f"{new:,} are for new tasks, and use the learned prior (see known_task).")
     for name, rows in totals.of_new_levels.items():
         terminal.unknown_levels(name, rows)
     terminal.solver(totals.solvers)

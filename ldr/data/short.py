@@ -106,7 +106,7 @@ class ShortTable(Table):
     def as_given(self, column: str) -> Any:
         if self._given is not None:
             given = self._given[column]  # whose objects pandas would otherwise take for text
-            return given.copy() if given.dtype == object else given.array.copy()
+            return given.copy() if given.dtype is np.dtype(object) else given.array.copy()
         cells = self._cells_by_name[column]
         usual = set(map(type, cells)) in ({str}, {int})
         return cells if usual else super().as_given(column).set_axis(self.index)

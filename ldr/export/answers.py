@@ -120,7 +120,7 @@ class _OfClasses(Answers):
 
     def __call__(self, cells: Tensor) -> Tensor:
         """As `Classes.predict`: the uncertainty is the best head's, with the other odds fixed."""
-        every, least = self._each_pair(cells), classes._LEAST_ODDS
+        every, least = self._each_pair(cells), classes.LEAST_ODDS
         chance = every.mean.view(len(self.tasks), -1).clamp(least, 1 - 1e-15)
         odds = chance / (1 - chance)
         best = odds.argmax(0)

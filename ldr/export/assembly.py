@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 
-from ldr.errors import LDRError
+from ldr.errors import LDRError, check_level
 from ldr.export import refusals
 from ldr.export.answers import Answers, Output
 from ldr.export.columns import ROWS, Columns
@@ -26,8 +26,7 @@ _POINTS = 64  # about those of the quadrature over one logit
 
 def assemble(model: "ModelState", level: float) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """The model in ONNX, and the description that stands in its metadata."""
-    if not 0 < level < 1:
-        raise LDRError(f"level must lie between 0 and 1; got {level!r}.")
+    check_level(level)
     refusals.check_model(model)
     schema, network, graph = model.schema, model.network, Graph()
     weights = network.encoder.in_double({name: x.cpu() for name, x in model.weights.items()})

@@ -122,7 +122,7 @@ class Columns:
     def _level(self, feature: Category | Rank) -> Reader:
         given = self._text(feature.name, "category")
         self.described[feature.name].setdefault("levels", feature.levels)
-        table, codes = encoding.by_spelling(feature, text.level_spellings(feature.levels))
+        table, codes = encoding.by_spelling(feature, text.spellings(feature.levels))
         exact = text.look_up(self.graph, given, text.with_gaps(codes))
         levels = {level: codes[level] for level in feature.levels}
         found = text.look_up_loosely(self.graph, given, exact, levels)

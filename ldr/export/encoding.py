@@ -74,7 +74,7 @@ def days(column: str, year: Tensor, month: Tensor, day: Tensor, *time: Tensor) -
     exists = exists & (hour < 24) & (minute < 60) & (second < 60)
     minutes = 60 * (hour - hours_east + hours_west) + minute - minutes_east + minutes_west
     found = (date * _DAY + 60 * minutes + second) / _DAY
-    found = found.where((found >= times._YEAR_2) & (found < times._YEAR_2900), math.nan)
+    found = found.where((found >= times.YEAR_2) & (found < times.YEAR_2900), math.nan)
     message = f"{column} is not a date of the form YYYY-MM-DD or YYYY-MM-DD hh:mm:ss in some row."
     return require(exists, message, found)
 
@@ -88,8 +88,8 @@ def _first_day(year: Tensor, month: Tensor) -> Tensor:
 
 
 def _compressed(standard: Tensor) -> Tensor:
-    excess = standard.abs() - numeric._LINEAR_RANGE
-    return (standard.sign() * (numeric._LINEAR_RANGE + excess.log1p())).where(excess > 0, standard)
+    excess = standard.abs() - numeric.LINEAR_RANGE
+    return (standard.sign() * (numeric.LINEAR_RANGE + excess.log1p())).where(excess > 0, standard)
 
 
 def _normal_scores(features: Sequence[Numeric], given: Tensor) -> Tensor:

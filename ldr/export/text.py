@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import compress
 
 import numpy as np
@@ -24,7 +24,9 @@ NO_DATE, BAD_DATE = "9999-01-01", "0000-00-00"
 
 def spellings(names: Iterable[str]) -> list[str]:
     """These, and the other ways in which programs print the same values."""
-    found = dict.fromkeys(x for name in names for x in (name, values.id_key(name)))
+    keys = {name: values.id_key(name) for name in names}
+    accents = (unicodedata.normalize("NFD", key) for key in keys.values())
+    found = dict.fromkeys([*keys, *keys.values(), *accents])
     for name in [*found]:
         if name.removeprefix("-").isdecimal():
             found[f"{name}.0"] = None
@@ -33,12 +35,6 @@ def spellings(names: Iterable[str]) -> list[str]:
             forms = moment, moment.replace(" ", "T")
             found |= dict.fromkeys(x + zone for x in forms for zone in ("", "Z", "+00:00"))
     return [*found | dict.fromkeys(_in_usual_cases(values.TRUTHS))]
-
-
-def level_spellings(levels: Sequence[str]) -> list[str]:
-    """Also in both of Unicode's ways to write an accent."""
-    accents = (unicodedata.normalize(form, x) for x in levels for form in ("NFC", "NFD"))
-    return spellings([*levels, *accents])
 
 
 def with_gaps(codes: dict[str, int]) -> dict[str, int]:

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class FittedModel(ModelState):
-    """Draws of the shared weights, and under each a posterior for every task's head.
+    """A trained model, which `ldr.load` opens and `LDRModule.fitted` holds. It never changes.
+
+    It has several draws of the shared weights, and under each a posterior for every task's head.
 
     Wherever a method takes a `frame`, that may be of pandas, polars or Arrow. It also takes one
     record such as `{"task": "a", "x": 1.0}`, a list of records, a path, an array, a dict of
@@ -89,9 +91,8 @@ class FittedModel(ModelState):
             device: Where to compute, if not on the model's own `device`.
         """
         model = self if device is None else self.to(device)
-        return _indexed_like(
-            model.predict_table(self.schema.read(frame), tasks, level=level), frame
-        )
+        answers = model.predict_table(self.schema.read(frame), tasks, level=level)
+        return _indexed_like(answers, frame)
 
     def predict_tasks(self, frame: Source, tasks: Sequence[str] | None = None) -> pd.DataFrame:
         """Every task's prediction for every row, with a column for each of `tasks`.
@@ -151,7 +152,10 @@ class FittedModel(ModelState):
 
     @property
     def group_effects(self) -> pd.DataFrame:
-        """By `group` and `level`: the `effect`, its `std`, and a 90% `lower` and `upper`.
+        """The effect of each level of the further groupings.
+
+        The index is the `group` and the `level`. The columns are the `effect`, its `std`, and the
+        `lower` and `upper` ends of a 90% interval.
 
         An effect is added to the logit, or for plain numbers is in the label's units. With
         `categorical` a level has one for each `class`.
@@ -160,7 +164,10 @@ class FittedModel(ModelState):
 
     @property
     def group_scales(self) -> pd.Series:
-        """By `group`, the standard deviation of its levels' effects, in the same units."""
+        """For each further grouping, the standard deviation of its levels' effects.
+
+        The units are those of `group_effects`.
+        """
         return levels.scales(self)
 
     def adapt(
@@ -178,8 +185,8 @@ class FittedModel(ModelState):
         `report` has each task's evidence under the learned prior, and any warning about it.
 
         Args:
-            mode: `update` adds the rows to what a task has seen, unless they are a repeat of it;
-                `append` adds them whatever they are; `replace` forgets the rest.
+            mode: `update` adds the rows to a task, unless they were submitted before. `append`
+                adds every row. `replace` fits the task to these rows alone.
             labels: A wide table's label columns, if any of them is a new task.
             device: Where to compute, if not on the model's own `device`, which the new one keeps.
         """
@@ -191,9 +198,10 @@ class FittedModel(ModelState):
         return replace(adapted, reporter=reporter, device=self.device)
 
     def save(self, directory: str | Path, *, overwrite: bool = False) -> None:
-        """Write the model to `directory/model`, replacing any there only once it is whole.
+        """Write the model to the folder `directory/model`, from which `ldr.load` opens it.
 
-        It waits for other saves, and is refused while a command is writing there.
+        A model that is there already is replaced only once the new one is complete. The call
+        waits for other saves to that folder, and is refused while a command is writing to it.
 
         Args:
             overwrite: Save an adapted model where it was loaded from even if another has been
@@ -246,9 +254,11 @@ def load(
 ) -> FittedModel:
     """Open a run folder, or a folder written by `FittedModel.save`. Nothing in it is executed.
 
-    If the LDR was a custom module, pass one of the same structure. Its weights do not matter.
-    With `solver="torch"` the model predicts and adapts without the compiled kernels.
-    It does both on the `device`, which is `cpu`, `cuda` or `cuda:N`.
+    Args:
+        backbone: If the LDR was a module of your own, one of the same structure. Its weights do
+            not matter.
+        solver: With `"torch"`, the model predicts and adapts without the compiled kernels.
+        device: Where it predicts and adapts: `cpu`, `cuda` or `cuda:N`.
     """
     chosen = devices.named(device)
     return replace(read_model(FittedModel, expand(directory), backbone, solver), device=chosen)

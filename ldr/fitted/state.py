@@ -55,13 +55,13 @@ class ModelState:
     versions: dict[Path, set[str]] = field(default_factory=dict, kw_only=True)
     """By folder, the saves that it has read or written. Models adapted from it share this."""
     device: torch.device = field(default=torch.device("cpu"), kw_only=True)
-    """Where it predicts and adapts. The other fields stay on the CPU, and this one is not saved."""
+    """Where it predicts and adapts. It is chosen by `load` or `to`, and is never saved."""
     prepared: dict[torch.device, _Prepared] = field(default_factory=dict, kw_only=True)
     """Models made from it share this, and so need not make the same weights ready again."""
 
     @property
     def tasks(self) -> pd.DataFrame:
-        """By task id: the `rows` it has seen, their log `evidence`, and their `digest`."""
+        """By task id: the number of `rows` seen, their log `evidence`, and a `digest` of them."""
         return self.ledger.frame
 
     @cached_property

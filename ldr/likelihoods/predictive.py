@@ -35,25 +35,25 @@ class Predictive:
 
     @property
     def mean(self) -> Tensor:
-        """The prediction."""
+        """The prediction for each row."""
         return self._moments[0].to(self.dtype)
 
     @property
     def std(self) -> Tensor:
-        """Its standard deviation."""
+        """The standard deviation of each prediction."""
         return self._moments[1].to(self.dtype)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval that has this probability."""
+        """The lower and upper ends of each row's central interval with the probability `level`."""
         check_level(level)
         levels = (1 - level) / 2, (1 + level) / 2
         ends = self.likelihood.quantiles(self.logits, self.weights, levels, self.extras)
-        lower, upper = ends.to(self.dtype)
+        lower, upper = ends.to(self.dtype).unbind()
         return lower, upper
 
     @property
     def probabilities(self) -> Tensor:
-        """[rows, levels]: of each level or class. Other labels have no columns here."""
+        """The probability of each level or class: [rows, levels]. For other labels, [rows, 0]."""
         return self.likelihood.probabilities(self.logits, self.weights).T.to(self.dtype)
 
     def log_prob(self, labels: Tensor, event: Tensor | None = None) -> Tensor:

@@ -160,7 +160,8 @@ class Predictor(nn.Module):
         self, inputs: Tensor, task: Indices, statistic: Statistic, extras: Extras
     ) -> np.ndarray:
         """In NumPy, where each row has its own copy of its head."""
-        network, packed, rows = self.network, self.heads.packed(task), torch.from_numpy(np.arange(len(task)))
+        network, packed = self.network, self.heads.packed(task)
+        rows = torch.from_numpy(np.arange(len(task)))
         if network.likelihood.task_noise:
             given = torch.from_numpy(packed)
             heads, noise = Heads(given, given[..., :0]).without_noise()

@@ -11,7 +11,7 @@ import pandas as pd
 from ldr.data.layouts.base import Asked, Cells, Layout, Query, has_label, shown
 from ldr.data.layouts.classes import Classes
 from ldr.data.table import Table
-from ldr.data.values import blank, factorised
+from ldr.data.values import blank
 from ldr.errors import LDRError, counted
 from ldr.likelihoods.extras import Extras
 from ldr.nn.predictor import Predictor
@@ -39,29 +39,32 @@ class Long(Layout):
     def predict(
         self, predictor: Predictor, query: Query, progress: Progress | None
     ) -> dict[str, Any]:
-        places, owners, extras = self._owners(query)
-        numbers = owners[places]
+        column = self.task_column(query.table)
+        codes, owners, extras = self._owners(query, column)
+        numbers = owners[codes]
         values = predictor.each_row(query.inputs, numbers, query.summary, progress, extras)
-        ids = query.table.as_given(self.task_column(query.table))
+        ids = query.table.as_given(column)
         return {"task": ids, **shown(query.likelihood, values), "known_task": numbers >= 0}
 
     def asked(self, query: Query) -> Asked:
-        places, owners, extras = self._owners(query)
-        return Asked(Tasks.unlabelled(query.inputs, places, len(owners), extras=extras), owners)
+        codes, owners, extras = self._owners(query, self.task_column(query.table))
+        # Two spellings of a known id are one task, and each unknown id is a task of its own.
+        keys = np.where(owners < 0, -1 - np.arange(len(owners)), owners)
+        keys, places = np.unique(keys, return_inverse=True)
+        tasks = Tasks.unlabelled(query.inputs, places[codes], len(keys), extras=extras)
+        return Asked(tasks, keys.clip(-1))
 
-    def _owners(self, query: Query) -> tuple[Indices, Indices, Extras]:
-        """Each row's place among the table's tasks, the numbers of those or -1, and all extras."""
+    def _owners(self, query: Query, column: str) -> tuple[Indices, Indices, Extras]:
+        """Each row's place among the table's ids, the numbers of those or -1, and all extras."""
         if query.tasks is not None:
             raise LDRError("Each row names its own task, so there are no tasks to choose.")
-        codes, names = query.table.factorised_text(self.task_column(query.table))
-        if "" in names:
-            self._refuse_nameless(query.table, codes == names.index(""))
-        places, ids = factorised(map(query.known.spelling, names))
-        places, extras = places[codes], query.extras
+        (codes, ids), extras = query.table.factorised_text(column), query.extras
+        if "" in ids:
+            self._refuse_nameless(query.table, codes == ids.index(""))
         if query.likelihood.has_task_units:
-            by_task = query.likelihood.task_extras(pd.Index(ids))
-            extras = {**extras, **{name: extra[places] for name, extra in by_task.items()}}
-        return places, query.known.places(ids), extras
+            by_task = query.likelihood.task_extras(query.known.respelt(pd.Index(ids)))
+            extras = {**extras, **{name: extra[codes] for name, extra in by_task.items()}}
+        return codes, np.array([*map(query.known.place, ids)], np.int64), extras
 
     def _own_columns(self, table: Table) -> list[str]:
         remedy = "Name the column to predict with data.label."

@@ -1,25 +1,26 @@
-"""The usual model's predictions for a few rows, in NumPy.
+"""The usual model's predictions for a few rows, in NumPy and plain Python.
 
 With so little arithmetic, the time goes into calls. NumPy's take a fraction of torch's, and unlike
 the compiled kernels it has nothing to load before the first answer.
 """
 
 import math
-from functools import cache, lru_cache
+from functools import cache
+from statistics import NormalDist
 
 import numpy as np
 import torch
 from scipy.linalg.blas import dtpsv
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import expit
 from torch import Tensor
 
 from ldr.likelihoods import quadrature
 from ldr.likelihoods.base import Weights
 from ldr.likelihoods.mixture import NormalMixture
 
-_MOST_HALLEY_STEPS = 5
+_NORMAL, _MOST_HALLEY_STEPS = NormalDist(), 5
 _TRANSPOSED_IN_PLACE = 1, 0, 0, 1, 0, 1  # incx, offx, lower, trans, diag and overwrite_x
-_SETTLED = 1e-3  # standard deviations; the error after such a step is about its cube
+_SETTLED = 7e-4  # standard deviations; the error after such a step is about its cube
 
 
 class Logits:
@@ -55,7 +56,7 @@ class Logits:
 
 
 class SmallMixture(NormalMixture):
-    """A mixture on the CPU, for a few rows. Products stand for means, as they are quicker."""
+    """A mixture on the CPU, for a few rows."""
 
     def sigmoid_moments(self) -> tuple[Tensor, Tensor]:
         mean, variance = self.mean.numpy().T, self.variance.numpy().T
@@ -66,23 +67,41 @@ class SmallMixture(NormalMixture):
         std = np.sqrt(np.square(probability - centre[:, None]) @ weights)
         return torch.from_numpy(centre), torch.from_numpy(std)
 
-    @np.errstate(all="ignore")
     def quantiles(self, levels: tuple[float, ...]) -> Tensor:
-        """By Halley's method from those of the nearest normal, or else by bisection."""
-        mean, variance = self.mean.numpy().T, self.variance.numpy().T
-        (level, scores, even), slope = _constants(levels, mean.shape[1]), variance**-0.5
-        centre, tallness = mean @ even, slope * (even[0] / math.sqrt(2 * math.pi))
-        x = centre + scores * np.sqrt((variance + np.square(mean - centre[:, None])) @ even)
-        settled = _SETTLED / slope.max()
+        rows = zip(self.mean.numpy().T.tolist(), self.variance.numpy().T.tolist(), strict=True)
+        try:
+            found = [_quantiles(means, variances, levels) for means, variances in rows]
+        except ArithmeticError:
+            return super().quantiles(levels)
+        return torch.from_numpy(np.array(found).T)
+
+
+def _quantiles(
+    means: list[float], variances: list[float], levels: tuple[float, ...]
+) -> list[float]:
+    """By Halley's method from those of the nearest normal. An odd mixture raises an error."""
+    count, scales = len(means), [(2 * variance) ** -0.5 for variance in variances]
+    centre = sum(means) / count
+    std = math.sqrt((sum(variances) + sum([(mean - centre) ** 2 for mean in means])) / count)
+    components, settled = [*zip(means, scales, strict=True)], _SETTLED / max(scales)
+
+    def quantile(level: float) -> float:
+        x = centre + std * _NORMAL.inv_cdf(level)
         for _ in range(_MOST_HALLEY_STEPS):
-            t = (x[..., None] - mean) * slope
-            heights = np.exp(-0.5 * t * t) * tallness
-            density = np.add.reduce(heights, -1)
-            newton = (ndtr(t) @ even - level) / density
-            x -= newton / (1 + 0.5 * newton * np.vecdot(heights, t * slope) / density)
-            if np.vdot(newton, newton) < settled**2:
-                return torch.from_numpy(x)
-        return super().quantiles(levels)
+            below = density = fall = 0.0
+            for mean, scale in components:
+                t = (mean - x) * scale
+                height = math.exp(-t * t) * scale
+                below += math.erfc(t)
+                density += height
+                fall -= height * t * scale
+            newton = (below / 2 - count * level) * math.sqrt(math.pi) / density
+            x -= newton / (1 + newton * fall / density)
+            if abs(newton) < settled:
+                return x
+        raise ArithmeticError("Halley's method has not settled.")
+
+    return [quantile(level) for level in levels]
 
 
 @cache
@@ -90,9 +109,3 @@ def _rule(draws: int) -> tuple[np.ndarray, np.ndarray]:
     """The nodes, and their weights under each draw in turn."""
     nodes, weights = quadrature.rule(quadrature.FINE).T
     return nodes.copy(), np.tile(weights, draws) / draws
-
-
-@lru_cache(maxsize=16)
-def _constants(levels: tuple[float, ...], components: int) -> tuple[np.ndarray, ...]:
-    level = np.array(levels)[:, None]
-    return level, ndtri(level), np.full(components, 1 / components)
