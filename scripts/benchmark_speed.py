@@ -32,6 +32,7 @@ HOMES = {
     "versus": "tables",
     "commands": "tables",
     "latency": "latency",
+    "serving": "serving",
     "exported": "exported",
     "streaming": "streaming",
     "reading": "reading",
@@ -57,7 +58,7 @@ USUAL = {
         *("kernel", "overhead", "default_fit", "long_tasks", "new_heads"),
         *("reading", "growth", "skew", "startup", "compiling"),
     ],
-    "cuda": ["kernel", "overhead", "default_fit", "capture", "throughput", "new_heads"],
+    "cuda": ["kernel", "overhead", "default_fit", "capture", "throughput", "new_heads", "serving"],
 }
 
 

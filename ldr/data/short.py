@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ldr.data import values
 from ldr.data.io.header import named_columns
-from ldr.data.io.records import cells_by_name
+from ldr.data.io.records import cells_by_name, source_of
 from ldr.data.table import Table, spellings_of
 
 _NUMBERS, _TEXTS = {float, int, NoneType}, {str, int}
@@ -42,12 +42,8 @@ class ShortTable(Table):
             names, source = given.columns.to_numpy(object).tolist(), "the data frame"
             cells = dict(zip(names, given.to_numpy(object).T.tolist(), strict=True))
         elif records := _few_records(given):
-            cells, source, given = (
-                cells_by_name(records),
-                "the record" if len(records) == 1 else "the list of records",
-                None,
-            )
-            names = [*cells]
+            cells, source = cells_by_name(records), source_of(records)
+            names, given = [*cells], None
         else:
             return read()
         if not (names and _are_plain(*names)):
@@ -144,9 +140,8 @@ class ShortTable(Table):
 
 def _few_records(given: Any) -> list[Mapping[str, Any]]:
     """None at all, unless they are few and hold only single values of the usual types."""
-    records = (
-        list(given) if isinstance(given, list | tuple) and len(given) <= values.FEW else [given]
-    )
+    few = isinstance(given, list | tuple) and len(given) <= values.FEW
+    records = list(given) if few else [given]
     usual = all(type(x) is dict and set(map(type, x.values())) <= _SCALARS for x in records)
     return records if usual else []
 

@@ -8,6 +8,7 @@ import torch
 
 from ldr.data.schema import Schema
 from ldr.data.table import Table
+from ldr.data.values import FEW
 from ldr.errors import check_choice
 from ldr.fitted import levels, overlap
 from ldr.fitted.format import Model
@@ -33,7 +34,9 @@ def adapt(
     update = Update(model, given, reading.layout.samples(given.tasks), progress)
     review = Review(update, reading.layout.named_tasks(table))
     review.warn()
-    return _adapted(model, given, update), review.report
+    # A report that is put off keeps the rows in memory, and with many it would save little time.
+    reporter = review.report if len(table) <= FEW else review.report().copy
+    return _adapted(model, given, update), reporter
 
 
 def _adapted(model: Model, given: Submission, update: Update) -> Model:

@@ -146,7 +146,7 @@ class FittedModel(ModelState):
         """
         from ldr.fitted.explanation import Explanation  # whose figures are slow to import
 
-        table = self.schema.read(frame)
+        table = replace(self.schema.read(frame))  # read in full, as the frame may change later
         model = replace(self.to("cpu"), schema=self.schema.for_table(table))
         return Explanation(model, table, seed)
 

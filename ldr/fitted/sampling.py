@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from ldr.data.table import Table
-from ldr.errors import LDRError, check_seed
+from ldr.errors import LDRError
 from ldr.fitted.state import ModelState
 from ldr.nn import sampling
 from ldr.nn.predictor import slices
@@ -21,8 +21,8 @@ def sample(
     """The columns are the draws, under any tasks and any levels of the label."""
     if not _is_integer(draws) or draws < 1:
         raise LDRError(f"draws must be a whole number of at least 1; got {draws!r}.")
-    if seed is not None:
-        check_seed(seed)
+    if seed is not None and not (_is_integer(seed) and seed >= 0):
+        raise LDRError(f"seed must be None, or a whole number of at least 0; got {seed!r}.")
     schema = model.schema.with_levels_of(table)
     query, rng = schema.query(table, model.ledger.ids, tasks), np.random.default_rng(seed)
     asked = schema.layout.asked(query)
@@ -33,11 +33,9 @@ def sample(
     by_task = schema.layout.together(found.reshape(count, len(table), *found.shape[1:]))
     if (levels := found.shape[1]) > 1:
         axes["level"] = schema.likelihood.named("prediction", np.arange(levels))
-    numbers = pd.RangeIndex(draws, name="draw")
-    names = [*axes, "draw"]
-    columns = (
-        pd.MultiIndex.from_product([*axes.values(), numbers], names=names) if axes else numbers
-    )
+    columns: pd.Index = pd.RangeIndex(draws, name="draw")
+    if axes:
+        columns = pd.MultiIndex.from_product([*axes.values(), columns], names=[*axes, "draw"])
     return pd.DataFrame(by_task.swapaxes(0, 1).reshape(len(table), len(columns)), columns=columns)
 
 

@@ -43,7 +43,7 @@ def as_records(given: Any, task: str, input_axes: int) -> Sequence[Record] | Non
 
 def from_records(records: Sequence[Record], decimal: str, input_axes: int) -> Table:
     """A row for each. A value that is None, or that only other records have, is missing."""
-    source = _SOURCE if len(records) > 1 else "the record"
+    source = source_of(records)
     columns, arrays, unreadable = {}, {}, {}
     for name, values in cells_by_name(records).items():
         kinds = set(map(type, values))
@@ -60,6 +60,11 @@ def from_records(records: Sequence[Record], decimal: str, input_axes: int) -> Ta
         raise LDRError(next(iter(unreadable.values())))
     frame = pd.DataFrame(columns, pd.RangeIndex(1, len(records) + 1), copy=False)
     return Table(named_columns(frame, source), source, decimal, arrays, unreadable=unreadable)
+
+
+def source_of(records: Sequence[Record]) -> str:
+    """What a message calls them."""
+    return _SOURCE if len(records) > 1 else "the record"
 
 
 def cells_by_name(records: Sequence[Record]) -> dict[str, list[Any]]:
