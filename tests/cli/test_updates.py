@@ -200,7 +200,7 @@ def test_adapting_to_many_tasks_under_a_memory_cap_names_the_remedy():
 def test_every_command_explains_a_lack_of_memory(command, allocate, monkeypatch, capsys):
     monkeypatch.setattr(f"ldr.cli.{command}.run", lambda _, **__: allocate(2**55))
     words = ["run=run"] * ("run" in COMMANDS[command].__dataclass_fields__)
-    words += ["data.path=rows.csv"] * (command not in ("bounds", "curves"))
+    words += ["data.path=rows.csv"] * (command not in ("bounds", "curves", "export"))
     assert main([command, *words]) == 2
     assert "ran out of memory" in (said := capsys.readouterr().err) and "more memory" in said
 
