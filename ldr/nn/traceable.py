@@ -169,18 +169,7 @@ class _Module(_Tanh):
         self.original = encoder
 
     def forward(self, weights: Weights, inputs: Tensor, training: bool = False) -> Tensor:
-        encoder = self.original
-
-        def run(own: dict[str, Tensor]) -> Tensor:
-            return encoder._call(own, inputs, False).reshape(-1, self.features)
-
-        copies = encoder._copies(weights)
-        if not encoder.frozen or copies[0]:
-            return torch.stack([run(own) for own in copies]).to(inputs.dtype)
-        features = run({})
-        if standard := encoder._standard:
-            features = (features - standard["centre"]) / standard["scale"]
-        return features.to(inputs.dtype).expand(len(copies), -1, -1)
+        return self.original.all_at_once(weights, inputs)
 
 
 class _Grids(Grids):

@@ -94,6 +94,17 @@ class ModuleEncoder(Encoder):
             return self._frozen_features(inputs).to(inputs.dtype).expand(len(copies), -1, -1)
         return torch.stack([self.run(own, inputs, training) for own in copies]).to(inputs.dtype)
 
+    def all_at_once(self, weights: Weights, inputs: Tensor) -> Float[Tensor, "c rows k"]:
+        """`forward` outside training, with no chunks and no cache, so that it can be recorded."""
+        copies = self._copies(weights)
+
+        def run(own: dict[str, Tensor]) -> Tensor:
+            return self._call(own, inputs, training=False).reshape(-1, self.features)
+
+        if self.frozen and not copies[0]:
+            return self._standardised(run({})).to(inputs.dtype).expand(len(copies), -1, -1)
+        return torch.stack([run(own) for own in copies]).to(inputs.dtype)
+
     def run(self, own: dict[str, Tensor], inputs: Tensor, training: bool) -> Tensor:
         """[rows, features], with these tensors in place of the module's."""
         numbers = _CHUNK_NUMBERS * (1 if inputs.is_cpu else _GPU_FACTOR)
@@ -235,9 +246,12 @@ class ModuleEncoder(Encoder):
         # In full precision, since the final pass uses what training has remembered.
         with torch.autocast(inputs.device.type, enabled=False):
             features = self._cache(lambda rows: self.run({}, rows, training=False), inputs)
+        return self._standardised(features)
+
+    def _standardised(self, features: Tensor) -> Tensor:
         if not self._standard:
             return features
-        return (features - self._standard["centre"].to(features)) / float(self._standard["scale"])
+        return (features - self._standard["centre"].to(features)) / self._standard["scale"]
 
     def _run(self, own: dict[str, Tensor], rows: Tensor, training: bool) -> Tensor:
         """A module may squeeze a single row's axis away, and BatchNorm refuses to train on one."""
