@@ -156,7 +156,7 @@ class Schema:
         inputs, unusual = allocate(len(table), len(self.owners)), tally or Tally()
         unusual.rows += len(table)
         # A few rows' numbers go together, unless there is something to say about a column.
-        few = table.plain_numbers(self._numerics.names)
+        few = table.plain_numbers(self._numerics.names, truths=True)
         done = few is not None and not np.count_nonzero(self._numerics.encode(few, inputs))
         for start, feature in self._others if done else self._placed:
             column = self.locate(feature, table)

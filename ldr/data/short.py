@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from ldr.data import values
 from ldr.data.io.header import named_columns
-from ldr.data.io.records import cells_by_name, source_of
+from ldr.data.io.records import record_cells, source_of
 from ldr.data.table import Table, spellings_of
 
-_NUMBERS, _TEXTS = {float, int, NoneType}, {str, int}
+_NUMBERS, _TEXTS = {float, int, NoneType}, {str, int, bool}
 _SCALARS = {float, int, str, bool, NoneType}
-_REMEMBERED_HEADERS = 64  # request after request has the same columns
+_REMEMBERED_HEADERS, _REMEMBERED_CELLS = 64, 1024
 
 Cells = dict[str, list[Any]]
 
@@ -42,7 +42,7 @@ class ShortTable(Table):
             names, source = given.columns.to_numpy(object).tolist(), "the data frame"
             cells = dict(zip(names, given.to_numpy(object).T.tolist(), strict=True))
         elif records := _few_records(given):
-            cells, source = cells_by_name(records), source_of(records)
+            cells, source = record_cells(records), source_of(records)
             names, given = [*cells], None
         else:
             return read()
@@ -107,22 +107,22 @@ class ShortTable(Table):
         usual = set(map(type, cells)) in ({str}, {int})
         return cells if usual else super().as_given(column).set_axis(self.index)
 
-    def plain_numbers(self, columns: list[str]) -> NDArray[np.float64] | None:
+    def plain_numbers(self, columns: list[str], truths: bool = False) -> NDArray[np.float64] | None:
         cells = [cell for name in columns for cell in self._cells_by_name.get(name, [""])]
-        if not set(map(type, cells)) <= _NUMBERS:
+        if not set(map(type, cells)) <= (_NUMBERS | {bool} if truths else _NUMBERS):
             return None
         return np.array(cells, np.float64).reshape(len(columns), len(self))
 
     def numbers(
         self, column: str, truths: bool = False
     ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        if (plain := self.plain_numbers([column])) is None:
-            return super().numbers(column, truths)
-        return plain[0], np.zeros(len(self), bool)
+        if (plain := self.plain_numbers([column], truths)) is not None:
+            return plain[0], np.zeros(len(self), bool)
+        return self._remembered("numbers", column, truths)
 
     def factorised(self, column: str) -> tuple[NDArray[np.intp], list[str]]:
         if (plain := self.plain_numbers([column])) is None or np.isnan(plain).any():
-            return super().factorised(column)
+            return self._remembered("factorised", column)
         return values.factorised(map(values.spell, plain[0].tolist()))
 
     def text(self, column: str) -> pd.Series:
@@ -132,6 +132,13 @@ class ShortTable(Table):
 
     def factorised_text(self, column: str) -> tuple[NDArray[np.intp], list[str]]:
         return values.factorised(self._texts(column) or self.text(column))
+
+    def _remembered(self, method: str, column: str, *options: bool) -> Any:
+        """Words are slow to tell from numbers, and request after request has the same ones."""
+        cells = tuple(self._cells_by_name[column])
+        if set(map(type, cells)) not in ({str}, {bool}):
+            return getattr(super(), method)(column, *options)
+        return tuple(part.copy() for part in _read(method, cells, self.decimal, *options))
 
     def _texts(self, column: str) -> list[str] | None:
         cells = self._cells_by_name[column]
@@ -144,6 +151,11 @@ def _few_records(given: Any) -> list[Mapping[str, Any]]:
     records = list(given) if few else [given]
     usual = all(type(x) is dict and set(map(type, x.values())) <= _SCALARS for x in records)
     return records if usual else []
+
+
+@lru_cache(maxsize=_REMEMBERED_CELLS)
+def _read(method: str, cells: tuple[Any, ...], decimal: str, *options: bool) -> Any:
+    return getattr(Table(pd.DataFrame({"": cells}), "", decimal), method)("", *options)
 
 
 @lru_cache(maxsize=_REMEMBERED_HEADERS)

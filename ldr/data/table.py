@@ -94,7 +94,7 @@ class Table:
         """The cells with their own type, to stand among such answers."""
         return self.frame[column]
 
-    def plain_numbers(self, columns: list[str]) -> NDArray[np.float64] | None:
+    def plain_numbers(self, columns: list[str], truths: bool = False) -> NDArray[np.float64] | None:
         """[columns, rows], if it has the `numbers` of these very columns at hand."""
         return None
 

@@ -1,5 +1,6 @@
 """The levels of a trained model's groupings: adding new ones, and what was learned of each."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import torch
 
 from ldr.data.groups import Grouping
+from ldr.errors import counted, listing
 from ldr.fitted.backfitting import LevelPrior, backfit
 from ldr.fitted.format import Model
 from ldr.fitted.state import ModelState
@@ -15,6 +17,9 @@ from ldr.inference.gaussians import Heads
 from ldr.nn.effects import SCALES, STD, VALUES, VARIANCES
 from ldr.ragged.tasks import Indices
 
+log = logging.getLogger(__name__)
+
+_TELLING_ROWS = 8
 _Z = 1.6449  # of a 90% interval
 
 
@@ -24,6 +29,8 @@ def with_new_levels(model: Model, given: Submission) -> Model:
     effects = replace(before, levels=schema.level_counts)
     if effects == before:
         return model
+    if len(given.tasks.inputs) < _TELLING_ROWS:
+        _warn_of_few_rows(model, given)
     new = torch.ones(sum(effects.sizes), dtype=torch.bool)
     for span, size in zip(effects.spans, before.sizes, strict=True):
         new[span][:size] = False
@@ -47,6 +54,17 @@ def with_new_levels(model: Model, given: Submission) -> Model:
     return replace(
         model, schema=schema, network=network, weights=found.weights, laplace_prior=saved.copy
     )
+
+
+def _warn_of_few_rows(model: ModelState, given: Submission) -> None:
+    rows = counted(len(given.tasks.inputs), "row")
+    for before, after in zip(model.schema.groups, given.groups, strict=True):
+        if new := after.levels[len(before.levels) :]:
+            log.warning(
+                f"In {after.name!r}, the effect of {listing(new)} is learned from {rows} alone, "
+                "and later calls of adapt will not change it. Give a new level's rows together, or "
+                "train again."
+            )
 
 
 def level_effects(model: ModelState) -> pd.DataFrame:

@@ -83,7 +83,7 @@ class _Levels:
     ) -> None:
         self._effects, self._weights = network.effects, weights
         self._uncertain = bool(self._effects.levels) and network.inference.posterior != "map"
-        given = [int(extras[key].max()) + 1 for key in group_keys(extras)]
+        given = [int(extras[key].numpy().max(initial=-1)) + 1 for key in group_keys(extras)]
         counts = tuple(map(max, given, self._effects.levels))
         self._with_new = replace(self._effects, levels=counts)
         self._shape = len(weights["head.mean"]), network.likelihood.outputs, repeats

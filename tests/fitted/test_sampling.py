@@ -88,6 +88,7 @@ def test_rows_share_the_uncertainty_of_a_level_whether_it_is_known_or_not():
     rows = pd.DataFrame({"task": 0, "x": 0.5, "item": [3, 3, 90, 90, 91]})
     found = model.sample(rows, DRAWS, seed=0).to_numpy()
     np.testing.assert_allclose(found[[0, 2]], found[[1, 3]])
+    assert model.sample(rows[:0], 3).shape == (0, 3)
     units, weights = model.schema.likelihood.scale, model.weights
     prior = float(weights["effects.scales"][:, -1].square().mean()) * units**2
     assert np.var(found[2] - found[4]) == pytest.approx(2 * prior, rel=0.04)

@@ -102,7 +102,8 @@ def test_a_short_table_reads_its_cells_as_any_table_does(records, form):
     short = ShortTable.of(source, "task", ".", lambda: read_table(source, skip_rows=0))
     usual = read_table(source, skip_rows=0)
     assert type(short) is ShortTable and (short.names, short.source) == (usual.names, usual.source)
-    np.testing.assert_equal(short.numbers("x"), usual.numbers("x"))
+    for truths in (False, True):
+        np.testing.assert_equal(short.numbers("x", truths), usual.numbers("x", truths))
     for method in ("text", "words", "classes"):
         pd.testing.assert_series_equal(
             getattr(short, method)("x"), getattr(usual, method)("x"), check_names=False
@@ -142,6 +143,24 @@ def test_a_record_gets_the_warnings_and_errors_of_a_table(caplog):
             fitted().predict(record | change)
     with pytest.raises(ldr.LDRError, match="the record has no column 'x1'"):
         fitted().predict({"task": "t1"})
+
+
+def test_a_key_that_records_spell_differently_is_refused():
+    first, second = ROWS[:2].to_dict("records")
+    second["X1"] = second.pop("x1")
+    for others in (0, 100):
+        with pytest.raises(ldr.LDRError, match="keys 'x1', 'X1' are in different records"):
+            fitted().predict([first, second] + [first] * others)
+    assert fitted().adapt(first | {"task": "Total"}).report["status"].tolist() == ["new"]
+
+
+def test_a_new_level_that_rests_on_one_record_is_warned_of(caplog):
+    model = trained(grouped()[0], {"groups": ["item", "school"]})
+    record = {"task": 0, "item": 3, "school": 0, "x": 0.5, "label": 1.0}
+    model.adapt(record)
+    assert "later calls" not in caplog.text
+    model.adapt(record | {"item": 99})
+    assert "In 'item', the effect of '99' is learned from 1 row alone" in caplog.text
 
 
 def test_an_interval_has_the_level_that_is_asked_for():

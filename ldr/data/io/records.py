@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ldr.data.io.arrays import as_array
 from ldr.data.io.header import named_columns
-from ldr.data.table import Table
-from ldr.errors import LDRError
+from ldr.data.table import Table, spellings_of
+from ldr.errors import LDRError, listing
 
 Record = Mapping[str, Any]
 
@@ -45,7 +45,7 @@ def from_records(records: Sequence[Record], decimal: str, input_axes: int) -> Ta
     """A row for each. A value that is None, or that only other records have, is missing."""
     source = source_of(records)
     columns, arrays, unreadable = {}, {}, {}
-    for name, values in cells_by_name(records).items():
+    for name, values in record_cells(records).items():
         kinds = set(map(type, values))
         if kinds <= _USUAL or not any(map(_axes, values)):
             columns[name] = _column(values, kinds)
@@ -65,6 +65,19 @@ def from_records(records: Sequence[Record], decimal: str, input_axes: int) -> Ta
 def source_of(records: Sequence[Record]) -> str:
     """What a message calls them."""
     return _SOURCE if len(records) > 1 else "the record"
+
+
+def record_cells(records: Sequence[Record]) -> dict[str, list[Any]]:
+    """`cells_by_name`, unless a value would be missed because its key is spelt in another way."""
+    cells = cells_by_name(records)
+    if any(len(record) < len(cells) for record in records):
+        for names in spellings_of(cells).values():
+            if len(names) > 1 and not any(record.keys() >= {*names} for record in records):
+                raise LDRError(
+                    f"The keys {listing(names)} are in different records, and look like one "
+                    "column. Spell them alike or, if they are not, give each in every record."
+                )
+    return cells
 
 
 def cells_by_name(records: Sequence[Record]) -> dict[str, list[Any]]:

@@ -87,6 +87,6 @@ class Long(Layout):
 
 
 def _ends_in_a_total(ids: pd.Series) -> bool:
-    if not (len(ids) and re.fullmatch(_TOTAL, ids.array[-1], re.IGNORECASE)):
+    if not (len(ids) > 1 and re.fullmatch(_TOTAL, ids.array[-1], re.IGNORECASE)):
         return False
     return ids.str.fullmatch(_TOTAL, case=False).sum() == 1
