@@ -1,6 +1,7 @@
 """Delimited text. Cells stay text, so nothing is guessed before its role is known."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -49,17 +50,16 @@ class _Parser:
         self._block_size = max(_BLOCK_BYTES, _COLUMN_BYTES * len(header))
         self._rows = self._comments = 0
         # As Arrow has it, a quote opens only at the start of a cell.
-        within = rf"[^{delimiter}\r\n]"
-        self._closed = re.compile(rf'(?:[^"]++|(?<={within})"|"(?:[^"]++|"")*+")*+')
+        self._quoted = re.compile(rf'"(?<![^{delimiter}\r\n]")[^"]*(?:""[^"]*)*(?P<close>"|\Z)')
 
     def end_of_rows(self, text: str) -> int:
         """The place of the last line break that is outside quotes."""
         end = len(text)
         while (end := max(text.rfind("\n", 0, end), text.rfind("\r", 0, end))) > 0:
-            closed = self._closed.match(text, 0, end) if '"' in text else None
-            if not closed or closed.end() == end:
+            last = deque(self._quoted.finditer(text, 0, end), maxlen=1)
+            if not last or last[0]["close"]:
                 return end
-            end = closed.end()
+            end = last[0].start()
         if len(text) > self._block_size:
             raise limits.long_cell(f"{self._path}, row {self._rows + 1}")
         return 0
