@@ -73,10 +73,8 @@ class HeadStore:
         """A store with these heads set or appended. It shares all the others with this one."""
         chunks, (chunk, within) = list(self.chunks), np.divmod(tasks, self.chunk_tasks)
         for number in sorted(set(chunk.tolist())):
-            here = chunk == number
-            old = (
-                self._kept(number) if number < len(self.chunks) else PatchedArray(packed[:0].copy())
-            )
+            here, is_new = chunk == number, number >= len(self.chunks)
+            old = PatchedArray(packed[:0]) if is_new else self._kept(number)
             chunks[number : number + 1] = [_InMemory(old.updated(within[here], packed[here]))]
         return replace(self, chunks=chunks)
 

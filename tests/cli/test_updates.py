@@ -188,7 +188,8 @@ def with_little_memory():
 
 @on_linux
 def test_adapting_to_many_tasks_under_a_memory_cap_names_the_remedy():
-    table(20_000, 4).to_csv("many.csv", index=False)
+    # Their heads must far exceed the memory that the process has freed and can use again.
+    table(300_000, 1).to_csv("many.csv", index=False)
     before = contents()
     status, printed = Child(with_little_memory).ended()
     assert status == 2 and "ran out of memory" in printed and "fewer tasks" in printed, printed

@@ -236,9 +236,8 @@ class Layout(ABC):
         codes = np.zeros(len(table), np.int8)
         if column is not None:
             places, words = table.factorised_text(column)
-            codes = np.array([_SPLIT_CODES.get(word.lower(), -1) for word in words], np.int8)[
-                places
-            ]
+            known = [_SPLIT_CODES.get(word.lower(), -1) for word in words]
+            codes = np.array(known, np.int8)[places]
             if (unknown := codes < 0).any():
                 table.refuse(column, unknown, "is not a split. Use train, val or test.")
         splits: Any = pd.Categorical.from_codes(codes[rows], dtype=SPLIT_TYPE, validate=False)
