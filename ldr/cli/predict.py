@@ -60,7 +60,7 @@ def _predictions(
     every_task = schema.layout.shares_rows or schema.layout.exclusive
     heads = len(config.tasks or model.tasks) if every_task else 1
     answers = heads * (1 if schema.layout.exclusive else len(schema.likelihood.columns))
-    row_numbers = answers + sum(feature.width for feature in schema.features)
+    row_numbers = answers + len(schema.owners)
 
     def advance(done: int, total: int) -> None:
         progress(totals.rows + len(chunk) * done // total, chunks.rows)

@@ -19,8 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ldr.export import special
+from ldr.export.formulas import FORMULAS
 from ldr.export.graph import Graph
-from ldr.export.operators import FORMULAS, TRANSLATIONS, Unrecordable
+from ldr.export.operators import TRANSLATIONS, Unrecordable
 from ldr.likelihoods import recordable
 
 _MOST_TURNS = 200  # of a loop, which bisection over all of float64 does not reach

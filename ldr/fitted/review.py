@@ -79,9 +79,7 @@ class Review:
     @cached_property
     def _factors(self) -> outliers.Factors | None:
         update = self.update
-        if (
-            update.model.schema.layout.exclusive
-        ):  # the share of positives among classes is arbitrary
+        if update.model.schema.layout.exclusive:  # whose share of positives is arbitrary
             return None
         factors: outliers.Factors = {}
         for chosen, earlier in ((~update.updated, None), (update.updated, update.earlier)):
